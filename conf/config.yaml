@@ -1,0 +1,29 @@
+# Every default stands here or in a group below; docs/configuration.md explains each key.
+defaults:
+  - dataset: digits
+  - protocol: poster
+  - method: 2pfl
+  - recipe: tuned
+  - model: compact
+  - _self_
+
+rounds: ${dataset.rounds}
+threshold:
+  schedule: ${recipe.schedule}
+  range: ${dataset.threshold_range}
+  value: 0.7
+class_shares: null
+participation: 1.0
+seed: 0
+search: false
+
+out: null
+engine: local
+device: auto
+workers: null
+threads: 1
+timeout: 3600
+
+hydra:
+  output_subdir: null
+  job_logging: {version: 1, disable_existing_loggers: false}

@@ -1,0 +1,8 @@
+root: ~/.cache/twopfl
+name: null
+size: null
+rounds: [10, 7, 5]
+threshold_range: [0.5, 0.9]
+mirror: false
+shift: 0.07
+warp: 0.0

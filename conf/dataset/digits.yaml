@@ -1,0 +1,3 @@
+defaults: [_base, _self_]
+source: digits
+warp: 0.1

@@ -1,0 +1,3 @@
+defaults: [poster, _self_]
+name: scarce
+labels: 0.01

@@ -1,0 +1,19 @@
+# The plain reading of the poster, and nothing more than it takes to train.
+name: poster
+batch_size: 64
+epochs: 1
+min_steps: 50
+max_steps: 100000
+learning_rate: 0.05
+decay: [1, 1, 1, 0.1]
+optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 5, orthogonal_rate: 0}
+mixup: 0.4
+augment: false
+strong: 0
+adjust_logits: false
+weighting: type
+label_share: 0
+alternate: false
+hold_out: 0
+schedule: linear
+labelling: {mirror_view: false, neighbours: 0, fit_shares: false, temperature: 0, calibration: 1}

@@ -1,0 +1,1 @@
+"""Federated image classification for sites with all, some or none of their images labelled."""

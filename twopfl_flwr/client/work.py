@@ -1,0 +1,145 @@
+"""What a client does with the global model: validate, pseudo-label, train."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from twopfl_flwr.client.site import Marker, Site
+from twopfl_flwr.data.images import Integers
+from twopfl_flwr.learning import labelling
+from twopfl_flwr.learning.augment import Augmentation
+from twopfl_flwr.learning.batches import Lesson, batches
+from twopfl_flwr.learning.network import Network
+from twopfl_flwr.learning.trainer import Trainer
+from twopfl_flwr.messages import (
+    CONFIDENCE_BINS,
+    Acceptance,
+    Report,
+    Task,
+    Training,
+    Update,
+    Validation,
+    Weights,
+)
+from twopfl_flwr.seeding import generator
+from twopfl_flwr.stopwatch import Stopwatch
+
+# Added to each class's share, so that a class that the client lacks has a finite logit offset.
+_SHARE_FLOOR = 1e-4
+_WARM_UP_STEPS = 20
+
+
+def perform(
+    task: Task, weights: Weights, site: Site, mark: Marker, trainer: Trainer
+) -> tuple[Report, Weights | None]:
+    settings, network, clock = task.settings, trainer.network, Stopwatch()
+    network.load(weights)
+    held_out = site.held_out(settings.recipe.hold_out)
+    with clock.timing("evaluation"):
+        validation = _validate(task, site, held_out, network) if task.validate_model else None
+
+    thresholds = task.training.thresholds if task.training else None
+    probabilities = torch.empty(0, site.classes, device=network.device)
+    with clock.timing("pseudo_labelling"):
+        if len(site.unlabelled) and (thresholds or task.survey):
+            probabilities = labelling.class_probabilities(
+                network,
+                site.unlabelled,
+                settings.recipe.labelling,
+                settings.dataset.mirrored,
+                probabilities.new_tensor(task.class_bias or 0),
+            )
+        accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
+        _, survey = _accept(probabilities, task.survey, mark)
+
+    update = trained = None
+    if task.training:
+        with clock.timing("training"):
+            true = np.setdiff1d(np.arange(len(site.labels)), held_out if task.hold_out else [])
+            if len(true) or len(accepted):
+                lesson = _lesson(task, task.training, site, true, accepted, probabilities)
+                update = _train(task, task.training, site.name, lesson, trainer)
+                trained = network.weights()
+    report = Report(
+        update=update,
+        validation=validation,
+        confidence=labelling.histogram(probabilities, CONFIDENCE_BINS)
+        if len(probabilities)
+        else None,
+        pseudo_labels=pseudo_labels,
+        survey=survey,
+        seconds=clock.seconds,
+    )
+    return report, trained
+
+
+def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> Validation | None:
+    if not len(held_out):
+        return None
+    logits, _ = network.infer(site.images[held_out])
+    truth = torch.from_numpy(site.labels[held_out]).to(logits.device)
+    settings = task.settings.recipe.labelling
+    probabilities = (logits / settings.calibration).softmax(1)
+    if settings.fit_shares:
+        # Pseudo-labels draw on the site's class shares, so their stand-ins must too.
+        counts = np.bincount(np.delete(site.labels, held_out), minlength=site.classes)
+        probabilities = labelling.reweigh(probabilities, logits.new_tensor(counts))
+    right = probabilities.argmax(1) == truth
+    return Validation(
+        images=len(truth),
+        correct=int((logits.argmax(1) == truth).sum()),
+        labelled=labelling.histogram(probabilities, CONFIDENCE_BINS),
+        labelled_correctly=labelling.histogram(probabilities[right], CONFIDENCE_BINS),
+    )
+
+
+def _accept(
+    probabilities: Tensor, thresholds: list[float] | None, mark: Marker
+) -> tuple[Integers, Acceptance | None]:
+    if thresholds is None or not len(probabilities):
+        return np.empty(0, np.int64), None
+    positions = np.flatnonzero(labelling.accept(probabilities, thresholds).cpu().numpy())
+    correct = mark(positions, probabilities.argmax(1).cpu().numpy()[positions])
+    return positions, Acceptance(
+        unlabelled=len(probabilities), accepted=len(positions), correct=correct
+    )
+
+
+def _lesson(
+    task: Task,
+    training: Training,
+    site: Site,
+    true: Integers,
+    accepted: Integers,
+    probabilities: Tensor,
+) -> Lesson:
+    true_targets = F.one_hot(torch.from_numpy(site.labels[true]), site.classes).to(probabilities)
+    temperature = task.settings.recipe.labelling.temperature
+    pseudo_targets = labelling.sharpen(probabilities[torch.from_numpy(accepted)], temperature)
+    return Lesson(
+        site.images[np.concatenate([true, len(site.labels) + accepted])],
+        torch.cat([true_targets, pseudo_targets]),
+        len(true),
+        training.label_worth,
+    )
+
+
+def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: Trainer) -> Update:
+    recipe, dataset = task.settings.recipe, task.settings.dataset
+    rng = generator(task.settings.seed, "training", name, task.round)
+    steps = lesson.steps(recipe)
+    order = lesson.order(steps * recipe.batch_size, rng)
+    rates = np.linspace(*training.learning_rates, steps, endpoint=False)
+    if task.round == 1:
+        rates *= np.minimum(1, np.arange(1, steps + 1) / _WARM_UP_STEPS)
+    # With its own class shares added to the logits, a client need not bend the model toward them.
+    shares = lesson.class_shares()
+    offsets = (shares + _SHARE_FLOOR).log() if recipe.adjust_logits else torch.zeros_like(shares)
+    augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
+    trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets)
+    return Update(
+        true_labels=lesson.true_labels,
+        pseudo_labels=len(lesson.images) - lesson.true_labels,
+        images_trained=len(order),
+    )

@@ -1,0 +1,188 @@
+"""The type and range of every setting. The defaults are in conf/."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+MAX_CLIENTS = 10_000
+
+Count = Annotated[int, Field(ge=0, strict=True)]
+PositiveCount = Annotated[int, Field(ge=1, strict=True)]
+Amount = Annotated[float, Field(ge=0)]
+PositiveAmount = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1)]
+Distortion = Annotated[float, Field(ge=0, le=0.5)]
+ClientType = Literal["I", "II", "III"]
+Schedule = Literal["tuned", "linear", "fixed"]
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
+
+
+class DatasetSettings(Frozen):
+    source: Literal["digits", "mnist", "fashion-mnist", "emnist", "medmnist", "files"]
+    root: str | None
+    name: str | None
+    size: PositiveCount | None
+    rounds: tuple[Count, Count, Count]
+    threshold_range: tuple[Fraction, Fraction]
+    mirror: bool | None
+    shift: Distortion
+    warp: Distortion
+
+    @property
+    def path(self) -> Path:
+        return Path(str(self.root)).expanduser()
+
+    @property
+    def mirrored(self) -> bool:
+        if self.mirror is None:
+            # Left and right tell organs apart, and a chest has its heart on one side.
+            return not str(self.name).lower().startswith(("organ", "pneumonia"))
+        return self.mirror
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.root:
+            raise ValueError(f"dataset={self.source} needs a path. Set dataset.root.")
+        if self.source != "medmnist" and self.mirror is None:
+            raise ValueError("Set dataset.mirror to true or false.")
+        if self.source != "medmnist" and self.size is not None:
+            raise ValueError(f"dataset={self.source} has one size. Leave dataset.size out.")
+        if self.source not in ("emnist", "medmnist") and self.name is not None:
+            raise ValueError("dataset.name picks within dataset=emnist or dataset=medmnist only.")
+        return self
+
+
+class Protocol(Frozen):
+    name: str
+    clients: Annotated[PositiveCount, Field(le=MAX_CLIENTS)]
+    mix: tuple[Amount, Amount, Amount]
+    alpha: PositiveAmount
+    labels: PositiveAmount | None
+    partial: Annotated[float, Field(gt=0, lt=1)]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not any(self.mix[:2]):
+            raise ValueError("The federation has no labels. Put Type I or II in protocol.mix.")
+        if self.labels is not None and self.labels > 1 and not self.labels.is_integer():
+            raise ValueError("protocol.labels must be a share up to 1, or a whole number.")
+        return self
+
+
+class Phase(Frozen):
+    name: str
+    stages: Annotated[tuple[Literal[0, 1, 2], ...], Field(min_length=1)]
+    types: Annotated[tuple[ClientType, ...], Field(min_length=1)]
+    threshold: Schedule | None
+
+
+class Method(Frozen):
+    name: str
+    reveal_labels: bool
+    phases: Annotated[tuple[Phase, ...], Field(min_length=1)]
+
+
+class Optimiser(Frozen):
+    momentum: Annotated[float, Field(ge=0, lt=1)]
+    weight_decay: Amount
+    clip: PositiveAmount
+    orthogonal_rate: Amount
+
+
+class Labelling(Frozen):
+    mirror_view: bool
+    neighbours: Count
+    fit_shares: bool
+    temperature: Amount
+    calibration: PositiveAmount
+
+
+class Recipe(Frozen):
+    name: str
+    batch_size: Annotated[int, Field(ge=2, le=65_536, strict=True)]
+    epochs: PositiveAmount
+    min_steps: PositiveCount
+    max_steps: PositiveCount
+    learning_rate: Annotated[float, Field(gt=0, le=10)]
+    decay: tuple[Fraction, Fraction, Fraction, Fraction]
+    optimiser: Optimiser
+    mixup: Amount
+    augment: bool
+    strong: Fraction
+    adjust_logits: bool
+    weighting: Literal["type", "images"]
+    label_share: Annotated[float, Field(ge=0, lt=1)]
+    alternate: bool
+    hold_out: Distortion
+    schedule: Schedule
+    labelling: Labelling
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_steps > self.max_steps:
+            raise ValueError(
+                f"recipe.min_steps={self.min_steps} exceeds recipe.max_steps={self.max_steps}. "
+                "Change either."
+            )
+        return self
+
+
+class Model(Frozen):
+    name: Literal["small", "wide", "compact", "resnet18"]
+
+
+class Threshold(Frozen):
+    schedule: Schedule
+    range: tuple[Fraction, Fraction]
+    value: Fraction
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.range[0] > self.range[1]:
+            raise ValueError("Give threshold.range as [lowest,highest].")
+        return self
+
+
+class Settings(Frozen):
+    dataset: DatasetSettings
+    protocol: Protocol
+    method: Method
+    recipe: Recipe
+    model: Model
+    rounds: tuple[Count, Count, Count]
+    threshold: Threshold
+    class_shares: tuple[PositiveAmount, ...] | None
+    participation: PositiveFraction
+    seed: Count
+    search: bool
+    out: str | None
+    engine: Literal["local"]
+    device: str
+    workers: PositiveCount | None
+    threads: Annotated[PositiveCount, Field(le=1024)]
+    timeout: PositiveAmount
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if device not in ("auto", "cpu", "cuda") and not (
+            device.startswith("cuda:") and device[5:].isdecimal()
+        ):
+            raise ValueError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
+        return device
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
+            raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        return self

@@ -1,0 +1,102 @@
+"""Deals a training set to simulated clients, as a protocol prescribes."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twopfl_flwr.config.schema import Protocol
+from twopfl_flwr.data.images import Integers
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.seeding import generator
+
+
+@dataclass(frozen=True)
+class Share:
+    """One client's positions in the training set."""
+
+    labelled: Integers
+    unlabelled: Integers
+
+
+def type_counts(mix: tuple[float, float, float], clients: int) -> tuple[int, int, int]:
+    """Scale the mix to `clients`. Types I, III and II, in that order, keep at least one each."""
+    quota = np.array(mix) / sum(mix) * clients
+    counts = np.zeros(3, np.int64)
+    priority = (0, 2, 1) if mix[0] else (1, 2)  # A federation needs labels before all else.
+    counts[[kind for kind in priority if mix[kind]][:clients]] = 1
+    for _ in range(clients - counts.sum()):
+        counts[np.argmax(quota - counts)] += 1
+    first, second, third = counts.tolist()
+    return first, second, third
+
+
+def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
+    """Give every image to exactly one client, and every client at least one image."""
+    if protocol.clients > len(labels):
+        raise TwopflError(
+            f"{len(labels)} training images cannot go round {protocol.clients} clients. "
+            "Lower protocol.clients."
+        )
+    rng = generator(seed, "partition")
+    shuffled = rng.permutation(len(labels))
+    first, second, third = type_counts(protocol.mix, protocol.clients)
+
+    def deal(positions: Integers, hands: int) -> list[Integers]:
+        owners = _dirichlet_owners(labels[positions], hands, protocol.alpha, rng)
+        ends = np.cumsum(np.bincount(owners, minlength=hands))
+        return np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
+
+    if protocol.labels is None:
+        known = [1.0] * first + [protocol.partial] * second + [0.0] * third
+        return [
+            Share(*np.split(hand, [max(1, round(share * len(hand))) if share else 0]))
+            for hand, share in zip(deal(shuffled, protocol.clients), known, strict=True)
+        ]
+
+    pool = round(protocol.labels * (len(labels) if protocol.labels <= 1 else 1))
+    # With fewer labels than labelled clients, those left without become Type III.
+    labelled = min(pool, first + second)
+    first = min(first, labelled)
+    others = protocol.clients - first
+    _check_pool(pool, len(labels), others)
+    nothing = shuffled[:0]
+    return [
+        Share(*hands)
+        for hands in zip(
+            deal(shuffled[:pool], labelled) + [nothing] * (protocol.clients - labelled),
+            [nothing] * first + (deal(shuffled[pool:], others) if others else []),
+            strict=True,
+        )
+    ]
+
+
+def _check_pool(pool: int, images: int, unlabelled_clients: int) -> None:
+    if pool == 0:
+        raise TwopflError(f"protocol.labels leaves none of the {images} images a label. Raise it.")
+    if images - pool < unlabelled_clients:
+        raise TwopflError(
+            f"protocol.labels asks for {pool} labels, but {images} training images allow at most "
+            f"{images - unlabelled_clients}. Lower it, or use method=ideal for every label."
+        )
+    if pool < images and not unlabelled_clients:
+        raise TwopflError(
+            "Every client is Type I, so none can hold the images outside the label pool. "
+            "Add Type II or III to protocol.mix, or set protocol.labels=null."
+        )
+
+
+def _dirichlet_owners(
+    labels: Integers, hands: int, alpha: float, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    owners = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        members = np.flatnonzero(labels == label)
+        shares = rng.dirichlet(np.full(hands, alpha))
+        owners[members] = rng.choice(hands, len(members), p=shares)
+    sizes = np.bincount(owners, minlength=hands)
+    for empty in np.flatnonzero(sizes == 0):
+        richest = sizes.argmax()
+        owners[np.argmax(owners == richest)] = empty
+        sizes[richest] -= 1
+    return owners

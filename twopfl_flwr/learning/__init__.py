@@ -1,0 +1,1 @@
+"""Models, training and pseudo-labelling, with no knowledge of Flower."""

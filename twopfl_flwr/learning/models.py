@@ -1,0 +1,102 @@
+"""The networks. Each takes images scaled to 0–1, of any size, with one channel or three."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that it takes to build a model again."""
+
+    name: str
+    shape: tuple[int, int, int]  # Height, width and channels.
+    classes: int
+
+    def build(self) -> "Classifier":
+        body, features = _BODIES[self.name](self.shape)
+        return Classifier(body, nn.Linear(features, self.classes))
+
+
+class Classifier(nn.Module):
+    def __init__(self, body: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.head = head
+
+    def features(self, images: Tensor) -> Tensor:
+        features: Tensor = self.body(images * 4 - 1.5)
+        return features
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.features(images))
+        return logits
+
+
+Shape = tuple[int, int, int]
+Body = tuple[nn.Module, int]  # A network and the number of features that it yields.
+_HIDDEN = 128
+_MAX_GRID = 4
+
+
+def _plain_cnn(shape: Shape, blocks: Sequence[tuple[int, bool]]) -> Body:
+    """Conv-BatchNorm blocks, given as (width, pooled), then one hidden layer."""
+    height, width, channels = shape
+    layers: list[nn.Module] = []
+    for outputs, pooled in blocks:
+        layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)]
+        if pooled and min(height, width) > 1:
+            layers.append(nn.MaxPool2d(2))
+            height, width = height // 2, width // 2
+        # After pooling, ReLU gives the same result from a quarter of the values.
+        layers.append(nn.ReLU(inplace=True))
+        channels = outputs
+    return nn.Sequential(*layers, *_hidden_layer((height, width, channels))), _HIDDEN
+
+
+def _hidden_layer(shape: Shape) -> list[nn.Module]:
+    height, width, channels = shape
+    layers: list[nn.Module] = []
+    if max(height, width) > _MAX_GRID:
+        height, width = min(height, _MAX_GRID), min(width, _MAX_GRID)
+        layers.append(nn.AdaptiveAvgPool2d((height, width)))
+    return [*layers, nn.Flatten(), nn.Linear(height * width * channels, _HIDDEN), nn.ReLU()]
+
+
+def _resnet18(shape: Shape) -> Body:
+    from torchvision.models import resnet18
+
+    height, width, channels = shape
+    network = resnet18()
+    if max(height, width) <= 64:
+        # ImageNet's stem would shrink a small image fourfold before learning anything.
+        network.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        network.maxpool = nn.Identity()
+    else:
+        network.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
+    features, network.fc = network.fc.in_features, nn.Identity()
+    return network, features
+
+
+def _compact(shape: Shape) -> Body:
+    height, width, channels = shape
+    layers: list[nn.Module] = []
+    for outputs, pooled in [(16, True), (32, True), (64, True)]:
+        layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=False))
+        if pooled and min(height, width) > 4:
+            layers.append(nn.MaxPool2d(2))
+            height, width = height // 2, width // 2
+        layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        channels = outputs
+    return nn.Sequential(*layers, *_hidden_layer((height, width, channels))), _HIDDEN
+
+
+_BODIES: dict[str, Callable[[Shape], Body]] = {
+    "small": lambda shape: _plain_cnn(shape, [(16, True), (32, True), (64, True)]),
+    "wide": lambda shape: _plain_cnn(
+        shape, [(32, False), (32, True), (64, False), (64, True), (128, True)]
+    ),
+    "compact": _compact,
+    "resnet18": _resnet18,
+}

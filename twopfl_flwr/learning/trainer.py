@@ -1,0 +1,74 @@
+"""The one training step. A CPU runs it; CUDA captures it once and replays it."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from twopfl_flwr.config.schema import Optimiser
+from twopfl_flwr.learning.network import Network
+from twopfl_flwr.learning.optimiser import Momentum
+
+log = logging.getLogger(__name__)
+_WARM_UP_STEPS = 3
+
+
+class Trainer:
+    """The step reads fixed tensors and never waits for a value, as a CUDA graph requires."""
+
+    def __init__(self, network: Network, optimiser: Optimiser, batch_size: int) -> None:
+        self.network = network
+        self._optimiser = Momentum(network, optimiser)
+        device, blueprint = network.device, network.blueprint
+        self._images = torch.zeros(batch_size, *blueprint.shape, device=device).permute(0, 3, 1, 2)
+        self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
+        self._logit_offsets = torch.zeros(blueprint.classes, device=device)
+        self._rate = torch.zeros((), device=device)
+        on_gpu = device.type == "cuda"
+        self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+        self._run: Callable[[], None] = self._capture() if on_gpu else self._step
+
+    def fit(
+        self, batches: Iterable[tuple[Tensor, Tensor]], rates: Iterable[float], offsets: Tensor
+    ) -> None:
+        """Take a step per batch, from zero momentum. `offsets` join the logits in the loss."""
+        self.network.model.train()
+        self._optimiser.gradient.zero_()
+        self._optimiser.velocity.zero_()
+        self._logit_offsets.copy_(offsets)
+        for (images, targets), rate in zip(batches, rates, strict=True):
+            self._images.copy_(images)
+            self._targets.copy_(targets)
+            self._rate.fill_(rate)
+            self._run()
+
+    def _step(self) -> None:
+        with torch.autocast(
+            "cuda" if self._bfloat16 else "cpu",
+            torch.bfloat16,
+            enabled=self._bfloat16,
+            cache_enabled=False,
+        ):
+            logits = self.network.model(self._images)
+        F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
+        self._optimiser.step(self._rate)
+
+    def _capture(self) -> Callable[[], None]:
+        """Call on the stream that will train, while no other thread uses the GPU."""
+        self.network.model.train()
+        for _ in range(_WARM_UP_STEPS):
+            self._step()
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(
+                graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
+            ):
+                self._step()
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            log.warning("This model cannot be captured in a CUDA graph, so it trains more slowly")
+            return self._step
+        return graph.replay

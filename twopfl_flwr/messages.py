@@ -1,0 +1,123 @@
+"""Everything that crosses the wire: one typed JSON body and, sometimes, one vector of weights."""
+
+from typing import Annotated, Self
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from numpy.typing import NDArray
+from pydantic import Field
+
+from twopfl_flwr.config.schema import (
+    Amount,
+    ClientType,
+    Count,
+    Fraction,
+    Frozen,
+    PositiveCount,
+    Settings,
+)
+
+Weights = NDArray[np.float32]
+# Counts of images by predicted class, then by confidence in this many equal steps from 0 to 1.
+CONFIDENCE_BINS = 20
+Histogram = list[list[Count]]
+# The code of an error reply whose reason was written for the user.
+REFUSED = 100
+
+
+class Body(Frozen):
+    def pack(self, weights: ArrayRecord | None = None) -> RecordDict:
+        content = RecordDict({"body": ConfigRecord({"json": self.model_dump_json()})})
+        if weights is not None:
+            content["weights"] = weights
+        return content
+
+    @classmethod
+    def unpack(cls, content: RecordDict) -> Self:
+        return cls.model_validate_json(str(content.config_records["body"]["json"]))
+
+
+def to_record(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({"flat": Array(weights)})
+
+
+def from_record(record: ArrayRecord) -> Weights:
+    return record["flat"].numpy()
+
+
+def weights_in(content: RecordDict) -> Weights:
+    return from_record(content.array_records["weights"])
+
+
+class Request(Body):
+    """Server to client. Sent as it is, it asks for a `Profile`."""
+
+    settings: Settings
+
+
+class Profile(Body):
+    """What a client holds."""
+
+    name: str
+    federation_size: PositiveCount
+    labels_by_class: list[Count]
+    held_out: Count
+    unlabelled: Count
+    device: str
+
+    @property
+    def labelled(self) -> int:
+        return sum(self.labels_by_class)
+
+    @property
+    def type(self) -> ClientType:
+        return "III" if not self.labelled else "II" if self.unlabelled else "I"
+
+
+class Training(Frozen):
+    learning_rates: tuple[Amount, Amount]  # At the first step and after the last.
+    label_worth: Amount  # How many pseudo-labelled images one true label weighs.
+    thresholds: list[Fraction] | None  # φ for each class; None means true labels only.
+
+
+class Task(Request):
+    """Sent with the global model: report on it and, if `training` is set, train it."""
+
+    round: PositiveCount
+    validate_model: bool  # The model has not seen the held-out labels, so they can judge it.
+    hold_out: bool  # Keep them out of this round's training too.
+    class_bias: list[float] | None
+    survey: list[Fraction] | None  # Count what the model would accept at these φ.
+    training: Training | None
+
+
+class Acceptance(Frozen):
+    unlabelled: Count
+    accepted: Count
+    correct: Count | None  # Known in simulation only, and only ever reported.
+
+
+class Validation(Frozen):
+    """How the model did on held-out true labels."""
+
+    images: Count
+    correct: Count
+    labelled: Histogram
+    labelled_correctly: Histogram
+
+
+class Update(Frozen):
+    true_labels: Count
+    pseudo_labels: Count
+    images_trained: Count
+
+
+class Report(Body):
+    """The answer to a `Task`. It comes with new weights if `update` is set."""
+
+    update: Update | None = None
+    validation: Validation | None = None
+    confidence: Histogram | None = None
+    pseudo_labels: Acceptance | None = None
+    survey: Acceptance | None = None
+    seconds: Annotated[dict[str, Amount], Field(max_length=8)]

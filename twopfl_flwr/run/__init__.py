@@ -1,0 +1,1 @@
+"""One job: its folder, its progress and its scores."""

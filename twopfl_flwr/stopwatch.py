@@ -1,0 +1,20 @@
+"""Adds up where the time goes."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+
+    def add(self, seconds: Mapping[str, float]) -> None:
+        for activity, spent in seconds.items():
+            self.seconds[activity] = self.seconds.get(activity, 0) + spent
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.add({activity: time.perf_counter() - start})

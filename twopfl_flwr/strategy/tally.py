@@ -1,0 +1,62 @@
+"""Adds up the counts in one exchange's reports. Sums of integers, so the order is immaterial."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Report
+from twopfl_flwr.stopwatch import Stopwatch
+
+
+@dataclass
+class Accepted:
+    unlabelled: int = 0
+    accepted: int = 0
+    marked: int = 0
+    correct: int = 0
+
+    def add(self, counts: Acceptance | None) -> None:
+        if counts:
+            self.unlabelled += counts.unlabelled
+            self.accepted += counts.accepted
+            if counts.correct is not None:
+                self.marked += counts.accepted
+                self.correct += counts.correct
+
+    @property
+    def ratio(self) -> float:
+        return self.accepted / max(self.unlabelled, 1)
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.correct / self.marked if self.marked else None
+
+
+class Tally:
+    def __init__(self, classes: int) -> None:
+        self.pseudo_labels, self.survey = Accepted(), Accepted()
+        self.held_out = self.held_out_correct = 0
+        self.clients_trained = self.images_trained = self.bytes = 0
+        self.unlabelled_confidence = np.zeros((classes, CONFIDENCE_BINS), np.int64)
+        self.held_out_confidence = np.zeros_like(self.unlabelled_confidence)
+        self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
+        self.clock = Stopwatch()
+
+    def add(self, report: Report) -> None:
+        self.pseudo_labels.add(report.pseudo_labels)
+        self.survey.add(report.survey)
+        self.clock.add(report.seconds)
+        if report.update:
+            self.clients_trained += 1
+            self.images_trained += report.update.images_trained
+        if report.confidence:
+            self.unlabelled_confidence += report.confidence
+        if report.validation:
+            self.held_out += report.validation.images
+            self.held_out_correct += report.validation.correct
+            self.held_out_confidence += report.validation.labelled
+            self.correct_confidence += report.validation.labelled_correctly
+
+    @property
+    def held_out_accuracy(self) -> float | None:
+        return self.held_out_correct / self.held_out if self.held_out else None
