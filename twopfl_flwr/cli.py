@@ -1,4 +1,4 @@
-"""The `twopfl` command. Each subcommand imports what it needs, so that help and errors are quick."""
+"""The `twopfl` command. Subcommands import what they need, so that help and errors are quick."""
 
 import argparse
 import sys

@@ -11,9 +11,10 @@ mixup: 0.4
 augment: false
 strong: 0
 adjust_logits: false
+balance: 0
 weighting: type
 label_share: 0
 alternate: false
 hold_out: 0
 schedule: linear
-labelling: {mirror_view: false, neighbours: 0, fit_shares: false, temperature: 0, calibration: 1}
+labelling: {mirror_view: false, neighbours: 0, fit_shares: false, temperature: 0}

@@ -9,7 +9,7 @@ from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.data.images import Integers
 from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation
-from twopfl_flwr.learning.batches import Lesson, batches
+from twopfl_flwr.learning.batches import Lesson, batches, draw
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
 from twopfl_flwr.messages import (
@@ -80,7 +80,7 @@ def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> V
     logits, _ = network.infer(site.images[held_out])
     truth = torch.from_numpy(site.labels[held_out]).to(logits.device)
     settings = task.settings.recipe.labelling
-    probabilities = (logits / settings.calibration).softmax(1)
+    probabilities = logits.softmax(1)
     if settings.fit_shares:
         # Pseudo-labels draw on the site's class shares, so their stand-ins must too.
         counts = np.bincount(np.delete(site.labels, held_out), minlength=site.classes)
@@ -129,12 +129,13 @@ def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: T
     recipe, dataset = task.settings.recipe, task.settings.dataset
     rng = generator(task.settings.seed, "training", name, task.round)
     steps = lesson.steps(recipe)
-    order = lesson.order(steps * recipe.batch_size, rng)
+    emphasis = lesson.emphasis(recipe.balance)
+    order = draw(emphasis.cpu().numpy(), steps * recipe.batch_size, rng)
     rates = np.linspace(*training.learning_rates, steps, endpoint=False)
     if task.round == 1:
         rates *= np.minimum(1, np.arange(1, steps + 1) / _WARM_UP_STEPS)
     # With its own class shares added to the logits, a client need not bend the model toward them.
-    shares = lesson.class_shares()
+    shares = emphasis @ lesson.targets
     offsets = (shares + _SHARE_FLOOR).log() if recipe.adjust_logits else torch.zeros_like(shares)
     augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
     trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets)

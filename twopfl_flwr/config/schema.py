@@ -104,7 +104,6 @@ class Labelling(Frozen):
     neighbours: Count
     fit_shares: bool
     temperature: Amount
-    calibration: PositiveAmount
 
 
 class Recipe(Frozen):
@@ -120,6 +119,7 @@ class Recipe(Frozen):
     augment: bool
     strong: Fraction
     adjust_logits: bool
+    balance: Fraction
     weighting: Literal["type", "images"]
     label_share: Annotated[float, Field(ge=0, lt=1)]
     alternate: bool

@@ -16,15 +16,15 @@ class Augmentation:
     warp: float  # The most rotation, shear and zoom, in radians or as a share.
 
     def __call__(
-        self, images: Tensor, strength: NDArray[np.float64], rng: np.random.Generator
+        self, images: Tensor, strength: NDArray[np.floating], rng: np.random.Generator
     ) -> Tensor:
-        """Distort `images`; a `strength` above 0 adds warp, contrast changes and a blanked patch."""
+        """A `strength` above 0 moves an image further, alters its contrast and blanks a patch."""
         if self.mirror or self.shift or self.warp or strength.any():
             images = self._move(images, strength, rng)
         return _obscure(images, strength, rng) if strength.any() else images
 
     def _move(
-        self, images: Tensor, strength: NDArray[np.float64], rng: np.random.Generator
+        self, images: Tensor, strength: NDArray[np.floating], rng: np.random.Generator
     ) -> Tensor:
         count, _, height, width = images.shape
         sides = np.array([width, height])
@@ -40,7 +40,7 @@ class Augmentation:
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
-def _obscure(images: Tensor, strength: NDArray[np.float64], rng: np.random.Generator) -> Tensor:
+def _obscure(images: Tensor, strength: NDArray[np.floating], rng: np.random.Generator) -> Tensor:
     count, _, height, width = images.shape
     gain = np.exp(0.5 * strength * rng.uniform(-1, 1, count))
     half_side = 0.25 * strength * rng.uniform(0, 1, count)

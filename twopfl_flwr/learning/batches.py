@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from twopfl_flwr.config.schema import Recipe
@@ -28,25 +29,23 @@ class Lesson:
         wanted = math.ceil(recipe.epochs * len(self.images) / recipe.batch_size)
         return min(max(wanted, recipe.min_steps), recipe.max_steps)
 
-    def class_shares(self) -> Tensor:
-        true, pseudo = self.targets[: self.true_labels], self.targets[self.true_labels :]
-        totals = self.label_worth * true.sum(0) + pseudo.sum(0)
-        return totals / totals.sum()
-
-    def order(self, draws: int, rng: np.random.Generator) -> Integers:
-        """Shuffled passes over each kind, mixed by weight. Passes wrap, so batches are full."""
-        true_mass = self.label_worth * self.true_labels
-        pseudo_labels = len(self.images) - self.true_labels
-        is_true = rng.permutation(draws) < round(draws * true_mass / (true_mass + pseudo_labels))
-        order = np.empty(draws, np.int64)
-        order[is_true] = _passes(self.true_labels, is_true.sum(), rng)
-        order[~is_true] = self.true_labels + _passes(pseudo_labels, (~is_true).sum(), rng)
-        return order
+    def emphasis(self, balance: float) -> Tensor:
+        """Each image's share of the draws. A `balance` of 1 draws every class equally often."""
+        weights = torch.ones_like(self.targets[:, 0])
+        weights[: self.true_labels] = self.label_worth
+        classes = self.targets.argmax(1)
+        # A doubtful pseudo-label of a rare class must not be drawn as often as a true one.
+        totals = weights @ self.targets + self.label_worth
+        weights = weights * totals[classes] ** -balance
+        return weights / weights.sum()
 
 
-def _passes(size: int, draws: int, rng: np.random.Generator) -> Integers:
-    repeats = math.ceil(draws / max(size, 1))
-    return rng.permuted(np.tile(np.arange(size), (repeats, 1)), axis=1).ravel()[:draws]
+def draw(shares: NDArray[np.floating], draws: int, rng: np.random.Generator) -> Integers:
+    """Pick each image its share of the times, rounded up or down, in random order."""
+    order = rng.permutation(len(shares))
+    ends = np.cumsum(shares[order], dtype=np.float64)
+    points = (np.arange(draws) + rng.random()) * (ends[-1] / draws)
+    return rng.permutation(order[np.searchsorted(ends[:-1], points, side="right")])
 
 
 def batches(

@@ -12,7 +12,8 @@ from twopfl_flwr.learning.network import Network
 
 # Neighbours are sought within groups of this size, so that time grows with the images, not faster.
 _NEIGHBOURHOOD = 4096
-_SHARE_ITERATIONS = 20
+_HOPS, _NEIGHBOURS_SAY = 3, 0.7
+_SHARE_ITERATIONS = 10
 
 
 def class_probabilities(
@@ -22,32 +23,41 @@ def class_probabilities(
     if mirror and settings.mirror_view:
         other_logits, other_features = network.infer(images, mirrored=True)
         logits, features = (logits + other_logits) / 2, features + other_features
-    probabilities = (logits / settings.calibration + bias).softmax(1)
-    if settings.neighbours:
-        probabilities = consult_neighbours(probabilities, features, settings.neighbours)
-    return fit_class_shares(probabilities) if settings.fit_shares else probabilities
+    probabilities = logits.softmax(1)
+    if settings.fit_shares:
+        probabilities = fit_class_shares(probabilities)
+    # After the fit, which would amplify the bias until the server's corrections overshoot.
+    probabilities = F.normalize(probabilities * bias.exp(), p=1)
+    return consult_neighbours(probabilities, features, settings.neighbours)
 
 
 def consult_neighbours(probabilities: Tensor, features: Tensor, neighbours: int) -> Tensor:
-    """Average each image's probabilities with those of the images most like it."""
+    """Spread probabilities between images that the model sees as alike."""
     groups = math.ceil(len(features) / _NEIGHBOURHOOD)
     smoothed = probabilities.clone()
     for group in range(groups):
-        own, points = probabilities[group::groups], F.normalize(features[group::groups])
+        own, points = probabilities[group::groups], features[group::groups]
         # A small client's nearest images are not near, and may well be of another class.
         if count := min(neighbours, len(own) // 50):
+            points = F.normalize(points - points.mean(0))
             nearest = torch.cat(
                 [(rows @ points.T).topk(count + 1).indices for rows in points.split(512)]
             )
-            smoothed[group::groups] = (own + own[nearest].mean(1)) / 2
+            spread = own
+            for _ in range(_HOPS):
+                spread = own.lerp(F.embedding_bag(nearest, spread, mode="mean"), _NEIGHBOURS_SAY)
+            smoothed[group::groups] = spread
     return smoothed
 
 
 def fit_class_shares(probabilities: Tensor) -> Tensor:
-    """Estimate this client's class shares by EM, and weigh the probabilities by them."""
+    """Estimate this client's class shares by EM, and weigh the probabilities by them.
+
+    Counting sharpened labels stops a class that the model doubts from draining away.
+    """
     weighted = probabilities
     for _ in range(_SHARE_ITERATIONS):
-        weighted = reweigh(probabilities, weighted.sum(0))
+        weighted = reweigh(probabilities, F.normalize(weighted**3, p=1).sum(0))
     return weighted
 
 

@@ -80,15 +80,28 @@ def _resnet18(shape: Shape) -> Body:
 
 
 def _compact(shape: Shape) -> Body:
+    """Shrinks the image at once, and spends its depth where a layer is cheap.
+
+    BatchNorm follows pooling, and the last two convolutions have no padding, for the same reason.
+    """
     height, width, channels = shape
     layers: list[nn.Module] = []
-    for outputs, pooled in [(16, True), (32, True), (64, True)]:
-        layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=False))
-        if pooled and min(height, width) > 4:
+
+    def block(outputs: int, stride: int = 1, padding: int = 1, pooled: bool = False) -> None:
+        nonlocal height, width, channels
+        layers.append(nn.Conv2d(channels, outputs, 3, stride, padding, bias=False))
+        height, width = ((side + 2 * padding - 3) // stride + 1 for side in (height, width))
+        if pooled and min(height, width) > 1:
             layers.append(nn.MaxPool2d(2))
             height, width = height // 2, width // 2
-        layers += [nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
         channels = outputs
+
+    block(24, stride=2 if min(height, width) > 64 else 1, pooled=True)
+    while min(height, width) > 8:
+        block(min(channels + 24, 96), pooled=True)
+    for outputs in (max(channels, 64), 96):
+        block(outputs, padding=int(min(height, width) < 4))
     return nn.Sequential(*layers, *_hidden_layer((height, width, channels))), _HIDDEN
 
 

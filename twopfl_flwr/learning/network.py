@@ -1,5 +1,7 @@
 """A model on a device, with all its weights in one vector."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -61,7 +63,7 @@ def to_tensor(images: Images, device: torch.device) -> Tensor:
     return torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2) / 255
 
 
-def views(flat: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def views(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Cut `flat` to the shapes of `tensors`. Kernels are channels-last, the fastest layout."""
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return [

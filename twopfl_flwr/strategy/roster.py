@@ -72,7 +72,7 @@ def introduce(roster: Roster, settings: Settings, classes: Sequence[str]) -> Non
     clients = roster.values()
     types = Counter(client.type for client in clients)
     log.info(
-        "%d clients on %s: %d Type I, %d Type II, %d Type III; %s labelled and %s unlabelled images",
+        "%d clients on %s: %d Type I, %d Type II, %d Type III; %s images labelled, %s not",
         len(clients),
         ", ".join(sorted({client.device for client in clients})),
         *(types[kind] for kind in ("I", "II", "III")),

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+READY := $(VENV)/.installed
+
+.PHONY: run test lint install
+
+run: $(READY)
+	$(VENV)/bin/twopfl run $(ARGS)
+
+test: $(READY)
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(READY)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+install: $(READY)
+
+# The tested releases. `make TORCH=` takes whichever pip picks.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet $(TORCH) --editable '.[dev]'
+	touch $@

@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import pytest
+
+from twopfl_flwr.config.compose import CONF_DIR, compose, split_words
+from twopfl_flwr.errors import TwopflError
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("sede=1", "Unknown setting 'sede'. Did you mean 'seed'"),
+        ("+protocol.client=3", "Did you mean 'protocol.clients'"),
+        ("dataset=cifar", "Unknown dataset 'cifar'. Choose from: digits, emnist"),
+        ("dataset=_base", "Unknown dataset"),
+        ("seed", "Write key=value"),
+        ("seed=0,1", "twopfl run -m"),
+        ("seed=-1", "seed=-1 is not valid"),
+        ("seed=true", "seed=True is not valid"),
+        ("protocol.alpha=0", "protocol.alpha=0 is not valid"),
+        ("protocol.alpha=nan", "finite"),
+        ("protocol.clients=100000", "less than or equal to 10000"),
+        ("protocol.mix=[0,0,1]", "no labels"),
+        ("protocol.labels=2.5", "whole number"),
+        ("rounds=[1,2]", "rounds"),
+        ("rounds=[0,2,2]", "at least 1 in Phase 1"),
+        ("threshold.range=[0.9,0.5]", "lowest,highest"),
+        ("device=gpu", "auto, cpu, cuda"),
+        ("dataset=files", "Set dataset.root"),
+        ("dataset=mnist dataset.name=letters", "dataset=emnist"),
+        ("seed=${nothing}", "nothing"),
+    ],
+)
+def test_a_bad_setting_is_named(words, message):
+    with pytest.raises(TwopflError, match=message):
+        compose(words.split())
+
+
+@pytest.mark.parametrize(
+    "option",
+    [f"{path.parent.name}={path.stem}" for path in sorted(CONF_DIR.glob("*/[!_]*.yaml"))],
+)
+def test_every_option_composes_under_its_own_name(option):
+    group, name = option.split("=")
+    chosen = getattr(compose([option, "dataset.root=/data"]), group)
+    assert (chosen.source if group == "dataset" else chosen.name) == name
+
+
+@pytest.mark.parametrize(
+    ("dataset", "rounds", "phi", "mirrored"),
+    [
+        ("mnist", (10, 11, 5), (0.5, 0.9), False),
+        ("fashion-mnist", (10, 7, 5), (0.5, 0.7), True),
+        ("emnist", (10, 10, 8), (0.5, 0.9), False),
+        ("medmnist dataset.name=bloodmnist", (10, 5, 7), (0.5, 0.9), True),
+        ("medmnist dataset.name=organamnist", (10, 5, 7), (0.5, 0.9), False),
+        ("files dataset.root=/mine.npz", (10, 7, 5), (0.5, 0.9), False),
+    ],
+)
+def test_data_sets_bring_their_own_defaults(dataset, rounds, phi, mirrored):
+    settings = compose(f"dataset={dataset}".split())
+    assert (settings.rounds, settings.threshold.range) == (rounds, phi)
+    assert settings.dataset.mirrored is mirrored
+
+
+def test_a_line_of_overrides_may_hold_spaces():
+    words = split_words(' rounds=[1, 2, 3]  out="/my runs/a" seed=4 ')
+    settings = compose(words)
+    assert (settings.rounds, settings.out, settings.seed) == ((1, 2, 3), "/my runs/a", 4)
+
+
+def test_checking_settings_imports_no_slow_library():
+    script = (
+        "import sys, twopfl_flwr.cli, twopfl_flwr.engine.sweep;"
+        "print(sorted({'torch', 'flwr', 'sklearn'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
