@@ -8,6 +8,7 @@ defaults:
   - _self_
 
 rounds: ${dataset.rounds}
+patience: null
 threshold:
   schedule: ${recipe.schedule}
   range: ${dataset.threshold_range}

@@ -189,3 +189,11 @@ def test_class_shares_and_neighbours_each_mend_noisy_labels():
         accuracy(labelling.consult_neighbours(probabilities, features, 10))
         > accuracy(probabilities) + 0.1
     )
+
+
+def test_an_anchor_moves_doubtful_labels_and_not_confident_ones():
+    anchor = torch.tensor([500.0, 500.0])
+    for margin, expected in ((1, range(450, 600)), (60, range(750, 801))):
+        logits = torch.linspace(-0.2, 0.8, 1000) * margin
+        probabilities = torch.stack([logits, -logits], 1).softmax(1)
+        assert (labelling.hold_class_totals(probabilities, anchor).argmax(1) == 0).sum() in expected

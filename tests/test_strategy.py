@@ -7,8 +7,13 @@ from hypothesis import strategies as st
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.local_grid import LocalGrid
+from twopfl_flwr.run.display import show_log
+from twopfl_flwr.strategy.anchors import Anchors
 from twopfl_flwr.strategy.averaging import Average, label_worth
 from twopfl_flwr.strategy.plan import plan_rounds
+from twopfl_flwr.strategy.steering import Steering
+from twopfl_flwr.strategy.tally import Tally
+from twopfl_flwr.strategy.thresholds import Thresholds
 
 
 @given(
@@ -43,7 +48,7 @@ def test_a_handful_of_pseudo_labels_has_little_say():
 @pytest.mark.parametrize("recipe", ["tuned", "poster"])
 def test_baselines_share_the_rounds_and_rates_of_2pfl(recipe):
     ours, baseline = (
-        plan_rounds(compose([f"recipe={recipe}", f"method={method}"]))
+        plan_rounds(compose([f"recipe={recipe}", f"method={method}"]), 5000)
         for method in ("2pfl", "labels-only")
     )
     assert [turn.learning_rates for turn in ours] == [turn.learning_rates for turn in baseline]
@@ -63,3 +68,90 @@ def test_the_local_grid_keeps_flowers_contract():
         (reply.metadata.reply_to_message_id, reply.metadata.src_node_id) for reply in replies
     ] == [(message.metadata.message_id, message.metadata.dst_node_id) for message in sent]
     assert len({message.metadata.message_id for message in sent}) == 3
+
+
+def test_plentiful_labels_get_every_other_round_and_the_last():
+    settings = compose(["rounds=[2,3,2]"])
+    assert [turn.pseudo_label for turn in plan_rounds(settings, 5000)] == [0, 0, 0, 1, 0, 1, 0]
+    assert [turn.pseudo_label for turn in plan_rounds(settings, 100)] == [0, 0, 1, 1, 1, 1, 1]
+    assert [turn.hold_out for turn in plan_rounds(settings, 100)] == [1, 1, 1, 1, 1, 0, 0]
+
+
+def evidence(right_by_class, images=400, unlabelled_bin=19):
+    """Held-out images with a confidence of 0.7 to 0.75, of which a given share is right."""
+    tally = Tally(len(right_by_class))
+    tally.held_out_confidence[:, 14] = images
+    tally.correct_confidence[:, 14] = np.rint(np.multiply(right_by_class, images))
+    tally.held_out, tally.held_out_correct = (
+        images * len(right_by_class),
+        tally.correct_confidence.sum(),
+    )
+    tally.unlabelled_confidence[:, unlabelled_bin] = 1000
+    return tally
+
+
+def tuned(tally):
+    thresholds = Thresholds(compose([]).threshold, len(tally.held_out_confidence))
+    thresholds.observe(tally)
+    return thresholds.choose("tuned", 0).by_class
+
+
+def test_phi_rises_for_a_class_in_which_the_model_is_overconfident():
+    modest, honest, boastful = tuned(evidence([0.95, 0.725, 0.3]))
+    assert (modest, honest, boastful) == pytest.approx((0.5, 0.6, 0.84), abs=0.01)
+
+
+def test_phi_moves_little_on_little_evidence():
+    assert tuned(Tally(2)) == [0.6, 0.6]
+    assert tuned(evidence([1, 0], images=1)) == pytest.approx([0.6, 0.67], abs=0.03)
+
+
+def test_phi_does_not_starve_a_class():
+    assert tuned(evidence([0.3, 0.3], unlabelled_bin=13)) == [0.65, 0.65]
+
+
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=6), st.integers(0, 50), st.integers(0, 19))
+def test_phi_stays_in_its_range(right, images, unlabelled_bin):
+    assert all(0.5 <= phi <= 0.9 for phi in tuned(evidence(right, images, unlabelled_bin)))
+
+
+def steer(accuracies, *words):
+    """Play a job in which the models of rounds 1, 2, … score `accuracies` on held-out labels."""
+    steering, phis, number = Steering(compose(words), 1, 100), [], 1
+    while number <= len(steering.plan):
+        phi, _ = steering.begin(number)
+        phis.append(phi and phi.mean)
+        validated = steering.can_validate(number)
+        steering.conclude(number, evidence([accuracies[number - 2]]) if validated else Tally(1))
+        number += 1
+    return phis, [turn.stage for turn in steering.plan]
+
+
+def test_harm_first_raises_phi_and_then_stops_pseudo_labels(capsys):
+    show_log()
+    words = ["rounds=[2,6,1]", "threshold.schedule=fixed"]
+    assert steer([0.8, 0.9, 0.89, 0.88, 0.9, 0.9, 0.9, 0.9], *words)[0] == [None] * 2 + [0.7] * 7
+    assert not capsys.readouterr().out
+    phis, _ = steer([0.8, 0.9, 0.8, 0.8, 0.7, 0.7, 0.7, 0.7], *words)
+    assert phis == [None, None, 0.7, 0.7, 0.9, 0.9, None, None, None]
+    assert "fell from 90.0% to 70.0%. Going on with true labels only" in capsys.readouterr().out
+
+
+def test_patience_ends_a_phase_that_has_levelled_off():
+    accuracies = [0.5, 0.6, 0.6, 0.6, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9, 0.9]
+    assert steer(accuracies, "rounds=[9,9,2]", "patience=2")[1] == [0] * 5 + [1] * 6 + [2] * 2
+
+
+def test_anchors_follow_the_counts_or_else_the_shares_given():
+    def anchors(*words):
+        kept = Anchors(compose(words))
+        kept.observe("a", [[80, 10], [10, 0]])
+        kept.observe("b", [[0, 200], [100, 0]])
+        return kept.by_client()
+
+    assert anchors() == {"a": [90, 10], "b": [200, 100]}
+    assert anchors("recipe=poster") == {}
+    table = np.array(list(anchors("class_shares=[1,3]").values()))
+    assert table.sum(0) == pytest.approx([100, 300])
+    assert table.sum(1) == pytest.approx([100, 300])
+    assert table[0, 0] / 100 > table[1, 0] / 300

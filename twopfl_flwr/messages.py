@@ -75,6 +75,7 @@ class Profile(Body):
 
 
 class Training(Frozen):
+    steps: PositiveCount | None  # None leaves it to the client, by how much it has to train on.
     learning_rates: tuple[Amount, Amount]  # At the first step and after the last.
     label_worth: Amount  # How many pseudo-labelled images one true label weighs.
     thresholds: list[Fraction] | None  # φ for each class; None means true labels only.
@@ -86,7 +87,7 @@ class Task(Request):
     round: PositiveCount
     validate_model: bool  # The model has not seen the held-out labels, so they can judge it.
     hold_out: bool  # Keep them out of this round's training too.
-    class_bias: list[float] | None
+    anchor: list[Amount] | None  # The class totals that its pseudo-labels should stay near.
     survey: list[Fraction] | None  # Count what the model would accept at these φ.
     training: Training | None
 

@@ -1,19 +1,21 @@
 name: tuned
 batch_size: 64
-epochs: 1
+epochs: 2
 min_steps: 25
-max_steps: 200
+max_steps: 70
+equal_steps: true
 learning_rate: 0.05
-decay: [1, 1, 0.4, 0]
+decay: [[1, 0.1], [0.7, 0.3], [0.3, 0]]
 optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 3, orthogonal_rate: 0.8}
-mixup: 0.1
+mixup: 0.4
 augment: true
 strong: 0.5
 adjust_logits: true
-balance: 0
+balance: 0.5
 weighting: images
-label_share: 0.3
-alternate: true
-hold_out: 0
-schedule: linear
-labelling: {mirror_view: true, neighbours: 10, fit_shares: true, temperature: 0.5}
+label_share: 0.5
+alternate_from: 2000
+hold_out: 0.1
+back_off: true
+schedule: tuned
+labelling: {neighbours: 10, fit_shares: true, anchor: true, temperature: 0.5}

@@ -25,8 +25,9 @@ from twopfl_flwr.messages import (
 from twopfl_flwr.seeding import generator
 from twopfl_flwr.stopwatch import Stopwatch
 
-# Added to each class's share, so that a class that the client lacks has a finite logit offset.
-_SHARE_FLOOR = 1e-4
+# Added to each class's share before its log is taken. A higher floor makes a client push harder
+# against the classes that it lacks, which true labels can afford and pseudo-labels cannot.
+_TRUE_FLOOR, _PSEUDO_FLOOR = 0.01, 0.001
 _WARM_UP_STEPS = 20
 
 
@@ -47,8 +48,7 @@ def perform(
                 network,
                 site.unlabelled,
                 settings.recipe.labelling,
-                settings.dataset.mirrored,
-                probabilities.new_tensor(task.class_bias or 0),
+                task.anchor,
             )
         accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
         _, survey = _accept(probabilities, task.survey, mark)
@@ -128,7 +128,7 @@ def _lesson(
 def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: Trainer) -> Update:
     recipe, dataset = task.settings.recipe, task.settings.dataset
     rng = generator(task.settings.seed, "training", name, task.round)
-    steps = lesson.steps(recipe)
+    steps = training.steps or recipe.steps_for(len(lesson.images))
     emphasis = lesson.emphasis(recipe.balance)
     order = draw(emphasis.cpu().numpy(), steps * recipe.batch_size, rng)
     rates = np.linspace(*training.learning_rates, steps, endpoint=False)
@@ -136,7 +136,8 @@ def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: T
         rates *= np.minimum(1, np.arange(1, steps + 1) / _WARM_UP_STEPS)
     # With its own class shares added to the logits, a client need not bend the model toward them.
     shares = emphasis @ lesson.targets
-    offsets = (shares + _SHARE_FLOOR).log() if recipe.adjust_logits else torch.zeros_like(shares)
+    floor = _PSEUDO_FLOOR if training.thresholds else _TRUE_FLOOR
+    offsets = (shares + floor).log() if recipe.adjust_logits else torch.zeros_like(shares)
     augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
     trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets)
     return Update(

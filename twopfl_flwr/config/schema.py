@@ -1,5 +1,6 @@
 """The type and range of every setting. The defaults are in conf/."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -14,6 +15,7 @@ PositiveAmount = Annotated[float, Field(gt=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 Distortion = Annotated[float, Field(ge=0, le=0.5)]
+Span = tuple[Fraction, Fraction]
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
 
@@ -33,7 +35,7 @@ class DatasetSettings(Frozen):
     name: str | None
     size: PositiveCount | None
     rounds: tuple[Count, Count, Count]
-    threshold_range: tuple[Fraction, Fraction]
+    threshold_range: Span
     mirror: bool | None
     shift: Distortion
     warp: Distortion
@@ -100,9 +102,9 @@ class Optimiser(Frozen):
 
 
 class Labelling(Frozen):
-    mirror_view: bool
     neighbours: Count
     fit_shares: bool
+    anchor: bool
     temperature: Amount
 
 
@@ -112,8 +114,9 @@ class Recipe(Frozen):
     epochs: PositiveAmount
     min_steps: PositiveCount
     max_steps: PositiveCount
+    equal_steps: bool
     learning_rate: Annotated[float, Field(gt=0, le=10)]
-    decay: tuple[Fraction, Fraction, Fraction, Fraction]
+    decay: tuple[Span, Span, Span]
     optimiser: Optimiser
     mixup: Amount
     augment: bool
@@ -122,10 +125,15 @@ class Recipe(Frozen):
     balance: Fraction
     weighting: Literal["type", "images"]
     label_share: Annotated[float, Field(ge=0, lt=1)]
-    alternate: bool
+    alternate_from: Count | None
     hold_out: Distortion
+    back_off: bool
     schedule: Schedule
     labelling: Labelling
+
+    def steps_for(self, images: float) -> int:
+        wanted = math.ceil(self.epochs * images / self.batch_size)
+        return min(max(wanted, self.min_steps), self.max_steps)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -143,7 +151,7 @@ class Model(Frozen):
 
 class Threshold(Frozen):
     schedule: Schedule
-    range: tuple[Fraction, Fraction]
+    range: Span
     value: Fraction
 
     @model_validator(mode="after")
@@ -160,6 +168,7 @@ class Settings(Frozen):
     recipe: Recipe
     model: Model
     rounds: tuple[Count, Count, Count]
+    patience: PositiveCount | None
     threshold: Threshold
     class_shares: tuple[PositiveAmount, ...] | None
     participation: PositiveFraction
@@ -185,4 +194,9 @@ class Settings(Frozen):
     def _check(self) -> Self:
         if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
             raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        if not self.recipe.hold_out and (self.patience or self.threshold.schedule == "tuned"):
+            raise ValueError(
+                "patience and threshold.schedule=tuned need held-out labels. "
+                "Set recipe.hold_out=0.1."
+            )
         return self

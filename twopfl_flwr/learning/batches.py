@@ -1,6 +1,5 @@
 """Turns a client's images and targets into training batches."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -24,10 +23,6 @@ class Lesson:
     targets: Tensor  # Class probabilities.
     true_labels: int
     label_worth: float
-
-    def steps(self, recipe: Recipe) -> int:
-        wanted = math.ceil(recipe.epochs * len(self.images) / recipe.batch_size)
-        return min(max(wanted, recipe.min_steps), recipe.max_steps)
 
     def emphasis(self, balance: float) -> Tensor:
         """Each image's share of the draws. A `balance` of 1 draws every class equally often."""

@@ -14,20 +14,18 @@ from twopfl_flwr.learning.network import Network
 _NEIGHBOURHOOD = 4096
 _HOPS, _NEIGHBOURS_SAY = 3, 0.7
 _SHARE_ITERATIONS = 10
+_ANCHOR_ITERATIONS, _STIFFNESS = 30, 2
 
 
 def class_probabilities(
-    network: Network, images: Images, settings: Labelling, mirror: bool, bias: Tensor
+    network: Network, images: Images, settings: Labelling, anchor: list[float] | None
 ) -> Tensor:
     logits, features = network.infer(images)
-    if mirror and settings.mirror_view:
-        other_logits, other_features = network.infer(images, mirrored=True)
-        logits, features = (logits + other_logits) / 2, features + other_features
     probabilities = logits.softmax(1)
-    if settings.fit_shares:
+    if anchor:
+        probabilities = hold_class_totals(probabilities, logits.new_tensor(anchor))
+    elif settings.fit_shares:
         probabilities = fit_class_shares(probabilities)
-    # After the fit, which would amplify the bias until the server's corrections overshoot.
-    probabilities = F.normalize(probabilities * bias.exp(), p=1)
     return consult_neighbours(probabilities, features, settings.neighbours)
 
 
@@ -58,6 +56,19 @@ def fit_class_shares(probabilities: Tensor) -> Tensor:
     weighted = probabilities
     for _ in range(_SHARE_ITERATIONS):
         weighted = reweigh(probabilities, F.normalize(weighted**3, p=1).sum(0))
+    return weighted
+
+
+def hold_class_totals(probabilities: Tensor, anchor: Tensor) -> Tensor:
+    """Weigh the classes so that their totals stay near `anchor`.
+
+    The pull is a spring, not a wall: doubtful images yield to it, and confident ones do not.
+    """
+    bias = torch.zeros_like(anchor)
+    for _ in range(_ANCHOR_ITERATIONS):
+        weighted = reweigh(probabilities * bias.softmax(0), anchor)
+        shortfall = ((anchor + 1) / (F.normalize(weighted**3, p=1).sum(0) + 1)).log()
+        bias += (_STIFFNESS * shortfall - bias) / (2 * _STIFFNESS + 1)
     return weighted
 
 

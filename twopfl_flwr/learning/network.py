@@ -37,7 +37,7 @@ class Network:
         return self.flat.to("cpu", copy=True).numpy()
 
     @torch.no_grad()
-    def infer(self, images: Images, mirrored: bool = False) -> tuple[Tensor, Tensor]:
+    def infer(self, images: Images) -> tuple[Tensor, Tensor]:
         """Logits and features, on the device."""
         self.model.eval()
         height, width, _ = images.shape
@@ -46,9 +46,7 @@ class Network:
             to_tensor(images[start : start + step], self.device)
             for start in range(0, len(images), step)
         )
-        features = torch.cat(
-            [self.model.features(batch.flip(3) if mirrored else batch) for batch in batches]
-        )
+        features = torch.cat([self.model.features(batch) for batch in batches])
         return self.model.head(features), features
 
 

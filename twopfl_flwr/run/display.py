@@ -45,21 +45,27 @@ def progress(rounds: int) -> Iterator[ShowRound]:
     )
     task = bar.add_task(f"round 1/{rounds}", total=rounds)
     labelling = ""
+    reason: str | None = None
 
     def show(record: RoundRecord, accuracy: float) -> None:
-        nonlocal labelling
+        nonlocal labelling, reason
         if record.threshold is not None:
             labelling = f"φ {record.threshold:.2f}  pseudo {record.pseudo_label_ratio:.0%}  "
         elif bar.disable:
             labelling = ""
-        left = round((time.monotonic() - started) / record.round * (rounds - record.round))
+        pace = (time.monotonic() - started) / record.round
+        minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
         line = (
-            f"{record.phase}  round {record.round}/{rounds}  accuracy {accuracy:.2%}  "
-            f"{labelling}{left // 60}:{left % 60:02} left"
+            f"{record.phase}  round {record.round}/{record.rounds}  accuracy {accuracy:.2%}  "
+            f"{labelling}{minutes}:{seconds:02} left"
         )
-        bar.update(task, completed=record.round, description=line)
+        bar.update(task, completed=record.round, total=record.rounds, description=line)
         if bar.disable:
             log.info("%s", line)
+        if record.threshold_reason not in (None, reason) and record.class_thresholds:
+            reason = record.threshold_reason
+            phis = sorted({min(record.class_thresholds), max(record.class_thresholds)})
+            log.info("  φ %s: %s", "–".join(f"{phi:.2f}" for phi in phis), reason)
 
     with bar:
         yield show

@@ -14,19 +14,21 @@ class Round:
     hold_out: bool
 
 
-def plan_rounds(settings: Settings) -> list[Round]:
+def plan_rounds(settings: Settings, labelled: int) -> list[Round]:
     recipe = settings.recipe
+    # Few labels are soon known by heart, and a round on them alone only undoes the others.
+    alternate = recipe.alternate_from is not None and labelled >= recipe.alternate_from
     final_stage = max(stage for stage, count in enumerate(settings.rounds) if count)
     rounds = []
     for phase in settings.method.phases:
         for stage in phase.stages:
             count = settings.rounds[stage]
-            start, end = (recipe.learning_rate * level for level in recipe.decay[stage : stage + 2])
+            start, end = (recipe.learning_rate * level for level in recipe.decay[stage])
             slope = (end - start) / max(count, 1)
             for index in range(count):
                 # Counted from the end, so that the job closes on true labels.
                 rounds_left = sum(settings.rounds[stage:]) - index - 1
-                true_labels_turn = recipe.alternate and rounds_left % 2 == 0
+                true_labels_turn = alternate and rounds_left % 2 == 0
                 rounds.append(
                     Round(
                         phase,

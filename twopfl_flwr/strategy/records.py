@@ -8,6 +8,7 @@ from twopfl_flwr.messages import Weights
 
 class RoundRecord(Frozen):
     round: int
+    rounds: int  # In the whole job, as planned so far.
     phase: str
     threshold: float | None
     class_thresholds: list[float] | None

@@ -1,0 +1,31 @@
+"""Prints the tables of docs/performance.md."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks import compare, jobs
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.sources import load_dataset
+
+PARTS = ["peers", "job", "scale", "answers"]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--root", default="~/.cache/twopfl", help="where MNIST and Fashion-MNIST are")
+parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--repeats", type=int, default=3)
+parser.add_argument("--gpu", action="store_true")
+arguments = parser.parse_args()
+root = Path(arguments.root).expanduser().resolve()
+
+with tempfile.TemporaryDirectory() as scratch:
+    if "peers" in arguments.only:
+        settings = compose(["dataset=fashion-mnist", f"dataset.root={root}"])
+        dataset = load_dataset(settings.dataset, search=False)
+        compare.compare(dataset, Path(scratch), arguments.repeats, arguments.gpu)
+    if "job" in arguments.only:
+        jobs.breakdown(root, arguments.gpu)
+    if "scale" in arguments.only:
+        jobs.scale(root, Path(scratch), arguments.gpu)
+    if "answers" in arguments.only:
+        jobs.answers(arguments.repeats)

@@ -1,0 +1,89 @@
+"""Where the time and memory of whole 2PFL jobs go."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.harness import measure, print_table, spread, twopfl
+from benchmarks.offline import BIN
+
+ACTIVITIES = ["training", "pseudo_labelling", "evaluation", "scoring"]
+
+
+def breakdown(root: Path, gpu: bool) -> None:
+    rows = []
+    for engine in ("twopfl run", "flwr run"):
+        job = twopfl(["dataset=mnist", f"dataset.root={root}"], engine, gpu)
+        timing, cores = job.result["timing"], len(os.sched_getaffinity(0))
+        rounds = job.result["seconds"] - timing["start_up"]
+        training, labelling, validation, scoring = (timing[name] / cores for name in ACTIVITIES)
+        parts = [training, labelling, validation + scoring]
+        rows.append(
+            [
+                engine,
+                *(f"{seconds:.1f}" for seconds in (job.process.seconds - rounds, rounds, *parts)),
+                f"{1 - sum(parts) / rounds:.1%}",
+                f"{job.process.peak_mb:,.0f}",
+                f"{job.result['accuracy']:.2%}",
+            ]
+        )
+    print("A default MNIST job, in seconds; work is summed over workers, over cores\n")
+    header = ["Start-up", "Rounds", "Training", "Pseudo-labelling", "Evaluation"]
+    print_table(["Engine", *header, "Messages and waiting", "Peak MB", "Accuracy"], rows)
+
+
+def scale(root: Path, scratch: Path, gpu: bool) -> None:
+    rng, colour = np.random.default_rng(0), scratch / "colour.npz"
+    arrays = {}
+    for split, count in (("train", 2000), ("test", 200)):
+        labels = arrays[f"{split}_labels"] = rng.integers(3, size=count)
+        images = arrays[f"{split}_images"] = rng.integers(
+            200, size=(count, 224, 224, 3), dtype="u1"
+        )
+        images[np.arange(count), :, :, labels] += 55
+    np.savez(colour, **arrays)
+
+    mnist = f"dataset=mnist dataset.root={root}"
+    cases = {
+        "MNIST, 10 clients, all each round": (mnist, 10, 1, 10),
+        "MNIST, 100 clients, a tenth each round": (mnist, 100, 0.1, 10),
+        "MNIST, 1,000 clients, 1% each round": (mnist, 1000, 0.01, 10),
+        "MNIST, 1,000 clients, all each round": (mnist, 1000, 1, 1),
+        "2,000 colour images of 224×224, 10 clients": (
+            f"dataset=files dataset.root={colour}",
+            10,
+            1,
+            1,
+        ),
+    }
+    rows = []
+    for name, (data, clients, share, steps) in cases.items():
+        words = (
+            f"{data} protocol.clients={clients} participation={share} rounds=[1,2,0] "
+            f"recipe.min_steps={steps} recipe.max_steps={steps}"
+        )
+        job = twopfl(words.split(), gpu=gpu)
+        per_round = np.mean([record["seconds"] for record in job.rounds])
+        start_up = job.result["timing"]["start_up"]
+        rows.append(
+            [name, steps, f"{start_up:.1f}", f"{per_round:.2f}", f"{job.process.peak_mb:,.0f}"]
+        )
+    print_table(["Job", "Steps", "Loading, s", "Round, s", "Peak MB"], rows)
+
+    rows = []
+    for rounds in (20, 300):
+        steps = "recipe.min_steps=2 recipe.max_steps=2"
+        job = twopfl([f"rounds=[2,{rounds - 2},0]", *steps.split()], gpu=gpu)
+        last_ten = np.mean([record["seconds"] for record in job.rounds[-10:]])
+        rows.append([rounds, f"{last_ten:.3f}", f"{job.process.peak_mb:,.0f}"])
+    print_table(["Rounds on digits", "Mean of the last ten, s", "Peak MB"], rows)
+
+
+def answers(repeats: int) -> None:
+    rows = []
+    for words in ("--help", "run sede=1", "run recipe.batch_size=0"):
+        command = ["sh", "-c", f'"$0" {words} || true', BIN / "twopfl"]
+        seconds = [measure(command).seconds for _ in range(repeats)]
+        rows.append([f"`twopfl {words}`", spread(seconds, ".2f")])
+    print_table(["Command", "Seconds"], rows)

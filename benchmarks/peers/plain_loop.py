@@ -1,0 +1,18 @@
+"""FedAvg as a plain PyTorch loop."""
+
+import copy
+
+from workload import DEVICE, ROUNDS, Net, Scorer, shards, shuffled_batches, train
+
+model, score = Net().to(DEVICE), Scorer()
+clients = [(images.to(DEVICE), labels.to(DEVICE)) for images, labels in shards()]
+for _ in range(ROUNDS):
+    states = []
+    for images, labels in clients:
+        local = copy.deepcopy(model)
+        train(local, shuffled_batches(images, labels))
+        states.append(local.state_dict())
+    model.load_state_dict(
+        {key: sum(state[key] for state in states) / len(states) for key in states[0]}
+    )
+    score(model)
