@@ -6,7 +6,8 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from workload import CLIENTS, ROUNDS, Net, Scorer, shards, shuffled_batches, train
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @client.train()

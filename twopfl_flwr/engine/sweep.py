@@ -67,23 +67,29 @@ def _check_choices(overrides: list[Override]) -> Settings:
 
 
 def _run_job(parent: Path, swept: set[str], config: DictConfig) -> None:
-    from twopfl_flwr.engine.local import run_locally
-
     words = HydraConfig.get().overrides.task
     label = " ".join(word for word in words if word.partition("=")[0].lstrip("+") in swept)
-    print(f"\n{label}", flush=True)
     try:
-        settings = validate(config)
-        folder = parent / _folder_name(label, settings)
-        if (folder / RESULT).exists():
-            print(f"Already finished: {folder}", flush=True)
-            return
-        for unfinished in (CONFIG, ROUNDS, MODEL):
-            (folder / unfinished).unlink(missing_ok=True)
-        run_locally(settings.but(out=str(folder)))
+        run_once(parent, label, validate(config))
     except TwopflError as error:
         print(f"Error in {label}: {error}", file=sys.stderr, flush=True)
         raise _JobFailed from error
+
+
+def run_once(parent: Path, label: str, settings: Settings) -> Path:
+    """Run a job in a folder of its own under `parent`, unless it has finished there before."""
+    print(f"\n{label}", flush=True)
+    folder = parent / _folder_name(label, settings)
+    if (folder / RESULT).exists():
+        print(f"Already finished: {folder}", flush=True)
+        return folder
+
+    from twopfl_flwr.engine.local import run_locally
+
+    for unfinished in (CONFIG, ROUNDS, MODEL):
+        (folder / unfinished).unlink(missing_ok=True)
+    run_locally(settings.but(out=str(folder)))
+    return folder
 
 
 def _folder_name(label: str, settings: Settings) -> str:

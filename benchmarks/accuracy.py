@@ -1,0 +1,106 @@
+"""Prints the tables of docs/results.md. Runs that have already finished are not repeated."""
+
+import argparse
+import json
+import statistics
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from benchmarks.harness import print_table
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.engine.sweep import run_once
+from twopfl_flwr.errors import TwopflError
+
+# The settings of each row, and the file under --root that it reads, if it is not a download.
+ROWS = {
+    "digits": ("dataset=digits", ""),
+    "mnist": ("dataset=mnist", ""),
+    "fashion": ("dataset=fashion-mnist", ""),
+    "breast": ("dataset=medmnist dataset.name=breastmnist", ""),
+    "pneumonia": ("dataset=files", "pneumonia.npz"),
+    "mednist": ("dataset=files", "mednist.npz"),
+    "fashion-one-labelled": ("dataset=fashion-mnist protocol=one-labelled", ""),
+    "fashion-four-labelled": ("dataset=fashion-mnist protocol=four-labelled", ""),
+    "fashion-half-percent": ("dataset=fashion-mnist protocol=half-percent", ""),
+    "mnist-scarce": ("dataset=mnist protocol=scarce protocol.labels=120", ""),
+    "fashion-scarce": ("dataset=fashion-mnist protocol=scarce protocol.labels=600", ""),
+    "mednist-scarce": ("dataset=files protocol=scarce protocol.labels=90", "mednist.npz"),
+    "pneumonia-scarce": ("dataset=files protocol=scarce protocol.labels=0.05", "pneumonia.npz"),
+}
+POSTER_METHODS = ["ideal", "fedavg", "pl-fl", "lpl-fl", "2pfl"]
+
+
+def results(arguments, row: str, method: str) -> list[dict]:
+    words, file = ROWS[row]
+    found = []
+    for seed in arguments.seeds:
+        job = [f"method={method}", f"seed={seed}"]
+        root = f"dataset.root='{Path(arguments.root, file)}'"
+        settings = compose([*words.split(), root, *job, *arguments.set])
+        with redirect_stdout(sys.stderr):
+            folder = run_once(arguments.out, " ".join([row, *job]), settings)
+        found.append(json.loads((folder / "result.json").read_text()))
+    return found
+
+
+def percent(shares: list[float]) -> str:
+    mean = f"{100 * statistics.mean(shares):.2f}"
+    return f"{mean} ± {100 * statistics.stdev(shares):.2f}" if len(shares) > 1 else mean
+
+
+def comparison(arguments) -> None:
+    rows, has_gap = [], {"2pfl", "labels-only", "ideal"} <= set(arguments.methods)
+    for row in arguments.rows:
+        scores = {
+            method: [result[arguments.score] for result in results(arguments, row, method)]
+            for method in arguments.methods
+        }
+        rows.append([row, *map(percent, scores.values())])
+        if has_gap:
+            ours, floor, ceiling = (sum(scores[key]) for key in ("2pfl", "labels-only", "ideal"))
+            rows[-1].append(f"{(ours - floor) / (ceiling - floor):.0%}" if ceiling > floor else "–")
+    print_table(["Row", *arguments.methods, *["Gap closed"] * has_gap], rows)
+
+
+def poster(arguments) -> None:
+    for row in arguments.rows:
+        # For each column, that phase as each seed ran it.
+        columns = [
+            phase
+            for method in POSTER_METHODS
+            for phase in zip(
+                *(run["phases"] for run in results(arguments, row, method)), strict=True
+            )
+        ]
+        print_table(
+            [row, *(seeds[0]["name"] for seeds in columns)],
+            [
+                ["Accuracy %", *(percent([p["accuracy"] for p in seeds]) for seeds in columns)],
+                ["LDR %", *(percent([p["ldr"] for p in seeds]) for seeds in columns)],
+                [
+                    "Rounds",
+                    *(f"{statistics.mean(p['rounds'] for p in seeds):g}" for seeds in columns),
+                ],
+            ],
+        )
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--poster", action="store_true", help="the poster's table for each row")
+parser.add_argument(
+    "--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS)
+)
+parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
+parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+parser.add_argument("--score", choices=["accuracy", "balanced_accuracy"], default="accuracy")
+parser.add_argument(
+    "--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as recipe=poster"
+)
+parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
+parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
+arguments = parser.parse_args()
+try:
+    (poster if arguments.poster else comparison)(arguments)
+except TwopflError as error:
+    sys.exit(f"Error: {error}")
