@@ -13,6 +13,7 @@ PARTS = ["peers", "job", "scale", "answers"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--root", default="~/.cache/twopfl", help="where MNIST and Fashion-MNIST are")
 parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument("--job", default="mnist", help="the data set of the whole job")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--gpu", action="store_true")
 arguments = parser.parse_args()
@@ -24,7 +25,7 @@ with tempfile.TemporaryDirectory() as scratch:
         dataset = load_dataset(settings.dataset, search=False)
         compare.compare(dataset, Path(scratch), arguments.repeats, arguments.gpu)
     if "job" in arguments.only:
-        jobs.breakdown(root, arguments.gpu)
+        jobs.breakdown(arguments.job, root, arguments.gpu)
     if "scale" in arguments.only:
         jobs.scale(root, Path(scratch), arguments.gpu)
     if "answers" in arguments.only:

@@ -31,7 +31,7 @@ SCRIPTS = {"plain loop": "plain_loop.py", "pfl": "with_pfl.py", "BlazeFL": "with
 TWEAKED = "BlazeFL with our model tweaks"
 SYSTEMS = ["twopfl", "Flower", *SCRIPTS, TWEAKED]
 ROUNDS, TEST_IMAGES = 3, 1000
-STEPS = {"small": 30, "wide": 8}  # For each client and round, on a CPU.
+STEPS = {"small": 30, "wide": 5}  # For each client and round, on a CPU.
 
 
 def compare(dataset, scratch: Path, repeats: int, gpu: bool) -> None:

@@ -11,10 +11,10 @@ from benchmarks.offline import BIN
 ACTIVITIES = ["training", "pseudo_labelling", "evaluation", "scoring"]
 
 
-def breakdown(root: Path, gpu: bool) -> None:
+def breakdown(dataset: str, root: Path, gpu: bool) -> None:
     rows = []
     for engine in ("twopfl run", "flwr run"):
-        job = twopfl(["dataset=mnist", f"dataset.root={root}"], engine, gpu)
+        job = twopfl([f"dataset={dataset}", f"dataset.root={root}"], engine, gpu)
         timing, cores = job.result["timing"], len(os.sched_getaffinity(0))
         rounds = job.result["seconds"] - timing["start_up"]
         training, labelling, validation, scoring = (timing[name] / cores for name in ACTIVITIES)
@@ -28,7 +28,7 @@ def breakdown(root: Path, gpu: bool) -> None:
                 f"{job.result['accuracy']:.2%}",
             ]
         )
-    print("A default MNIST job, in seconds; work is summed over workers, over cores\n")
+    print(f"dataset={dataset}, in seconds; work is processor time divided by the cores\n")
     header = ["Start-up", "Rounds", "Training", "Pseudo-labelling", "Evaluation"]
     print_table(["Engine", *header, "Messages and waiting", "Peak MB", "Accuracy"], rows)
 

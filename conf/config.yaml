@@ -12,7 +12,7 @@ patience: null
 threshold:
   schedule: ${recipe.schedule}
   range: ${dataset.threshold_range}
-  value: 0.7
+  value: null
 class_shares: null
 participation: 1.0
 seed: 0

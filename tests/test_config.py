@@ -29,6 +29,11 @@ from twopfl_flwr.errors import TwopflError
         ("device=gpu", "auto, cpu, cuda"),
         ("dataset=files", "Set dataset.root"),
         ("dataset=mnist dataset.name=letters", "dataset=emnist"),
+        ("threshold.value=0.8", "go together"),
+        ("rounds.0=2", "Give rounds whole"),
+        ("~seed", "^seed is missing"),
+        ("recipe.epochs=1e308", "less than or equal"),
+        ("method=fedavg method.phases.0.stages=[1]", "must cover stages"),
         ("seed=${nothing}", "nothing"),
     ],
 )
@@ -76,3 +81,8 @@ def test_checking_settings_imports_no_slow_library():
         "print(sorted({'torch', 'flwr', 'sklearn'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("path", ["~/runs", "résultats (2)", "a b=c", "it's", "007", "C:\\runs\\"])
+def test_a_path_needs_no_quotes_of_its_own(path):
+    assert compose([f"out={path}"]).out == path

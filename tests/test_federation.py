@@ -19,6 +19,7 @@ from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import to_tensor
+from twopfl_flwr.strategy.steering import Steering
 
 
 def test_a_run_learns_and_records_itself(run):
@@ -189,3 +190,16 @@ def test_running_out_of_gpu_memory_names_the_setting(run, monkeypatch):
     monkeypatch.setattr(handlers, "perform", exhausted)
     with pytest.raises(TwopflError, match=r"Lower workers.*recipe\.batch_size"):
         run()
+
+
+def test_every_round_is_validated_on_the_same_images(run, monkeypatch):
+    judged, conclude = [], Steering.conclude
+
+    def note(self, number, tally):
+        judged.append(tally.held_out)
+        conclude(self, number, tally)
+
+    monkeypatch.setattr(Steering, "conclude", note)
+    run("participation=0.3", "rounds=[3,2,1]")
+    assert judged[1] > 0
+    assert judged[1:] == [judged[1]] * 5

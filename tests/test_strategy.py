@@ -74,6 +74,7 @@ def test_plentiful_labels_get_every_other_round_and_the_last():
     settings = compose(["rounds=[2,3,2]"])
     assert [turn.pseudo_label for turn in plan_rounds(settings, 5000)] == [0, 0, 0, 1, 0, 1, 0]
     assert [turn.pseudo_label for turn in plan_rounds(settings, 100)] == [0, 0, 1, 1, 1, 1, 1]
+    assert plan_rounds(compose(["rounds=[2,1,0]"]), 5000)[-1].pseudo_label
     assert [turn.hold_out for turn in plan_rounds(settings, 100)] == [1, 1, 1, 1, 1, 0, 0]
 
 
@@ -129,7 +130,7 @@ def steer(accuracies, *words):
 
 def test_harm_first_raises_phi_and_then_stops_pseudo_labels(capsys):
     show_log()
-    words = ["rounds=[2,6,1]", "threshold.schedule=fixed"]
+    words = ["rounds=[2,6,1]", "threshold.schedule=fixed", "threshold.value=0.7"]
     assert steer([0.8, 0.9, 0.89, 0.88, 0.9, 0.9, 0.9, 0.9], *words)[0] == [None] * 2 + [0.7] * 7
     assert not capsys.readouterr().out
     phis, _ = steer([0.8, 0.9, 0.8, 0.8, 0.7, 0.7, 0.7, 0.7], *words)
@@ -155,3 +156,8 @@ def test_anchors_follow_the_counts_or_else_the_shares_given():
     assert table.sum(0) == pytest.approx([100, 300])
     assert table.sum(1) == pytest.approx([100, 300])
     assert table[0, 0] / 100 > table[1, 0] / 300
+
+
+def test_backing_off_never_lowers_phi():
+    settings = compose(["threshold.schedule=fixed", "threshold.value=0.95"])
+    assert Thresholds(settings.threshold, 1).strictest().by_class == [0.95]

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from twopfl_flwr.errors import TwopflError
 
@@ -62,11 +61,12 @@ def _run(arguments: argparse.Namespace) -> None:
         return
 
     from twopfl_flwr.config.compose import compose
+    from twopfl_flwr.config.schema import user_path
     from twopfl_flwr.run.folder import check_free
 
     settings = compose(arguments.settings)
     if settings.out:
-        check_free(Path(settings.out).expanduser())
+        check_free(user_path(settings.out))
 
     from twopfl_flwr.engine.local import run_locally
 

@@ -77,6 +77,7 @@ class Profile(Body):
 class Training(Frozen):
     steps: PositiveCount | None  # None leaves it to the client, by how much it has to train on.
     learning_rates: tuple[Amount, Amount]  # At the first step and after the last.
+    label_frequency: list[Amount]  # Each class's labels in the federation, over the mean class's.
     label_worth: Amount  # How many pseudo-labelled images one true label weighs.
     thresholds: list[Fraction] | None  # φ for each class; None means true labels only.
 

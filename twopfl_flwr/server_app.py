@@ -6,7 +6,7 @@ from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
 from twopfl_flwr.config.compose import compose, split_words
-from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.config.schema import Settings, user_path
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.run.folder import new_name
 from twopfl_flwr.run.job import run_job
@@ -29,7 +29,7 @@ def _from_overrides(overrides: str) -> Settings:
     settings = compose(split_words(overrides))
     # Flower's SuperLink stays in the directory of the first run that it ever served.
     for key, path in (("out", settings.out), ("dataset.root", settings.dataset.root)):
-        if path and not Path(path).expanduser().is_absolute():
+        if path and not user_path(path).is_absolute():
             raise TwopflError(
                 f"{key}={path} is relative, and `flwr run` does not know your directory. "
                 "Give the absolute path."

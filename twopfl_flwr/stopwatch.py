@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """Counts the calling thread's processor time, so that sharing a core inflates nothing."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
 
@@ -15,6 +17,6 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = time.thread_time()
         yield
-        self.add({activity: time.perf_counter() - start})
+        self.add({activity: time.thread_time() - start})

@@ -1,11 +1,14 @@
 """Answers the server's messages."""
 
+import gc
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
+import torch
 from flwr.app import Context, RecordDict
 
 from twopfl_flwr.client.simulation import simulated_site
@@ -18,7 +21,15 @@ from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.messages import Profile, Request, Task, to_record, weights_in
 
 _lock = threading.Lock()
-_cached_pool = lru_cache(maxsize=1)(TrainerPool)
+
+
+@lru_cache(maxsize=1)
+def _cached_pool(*arguments: Any) -> TrainerPool:
+    # The old pool goes first: its graphs, when freed, take their streams' workspaces with them.
+    _cached_pool.cache_clear()
+    if torch.cuda.is_initialized():
+        gc.collect()
+    return TrainerPool(*arguments)
 
 
 def describe(content: RecordDict, context: Context) -> RecordDict:
@@ -53,7 +64,7 @@ def _equipped(settings: Settings, context: Context) -> Iterator[tuple[Site, Mark
                 Blueprint(settings.model.name, site.images.shape, site.classes),
                 settings.recipe.optimiser,
                 settings.recipe.batch_size,
-                tuple(devices.select_devices(settings.device)),
+                devices.select_devices(settings.device),
                 int(node.get("workers", 1)),
             )
         yield site, mark, pool

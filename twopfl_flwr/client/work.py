@@ -26,7 +26,8 @@ from twopfl_flwr.seeding import generator
 from twopfl_flwr.stopwatch import Stopwatch
 
 # Added to each class's share before its log is taken. A higher floor makes a client push harder
-# against the classes that it lacks, which true labels can afford and pseudo-labels cannot.
+# against the classes that it lacks, which true labels can afford and pseudo-labels cannot. It is
+# scaled by label frequency, because a class with few labels has few to push back.
 _TRUE_FLOOR, _PSEUDO_FLOOR = 0.01, 0.001
 _WARM_UP_STEPS = 20
 
@@ -137,7 +138,8 @@ def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: T
     # With its own class shares added to the logits, a client need not bend the model toward them.
     shares = emphasis @ lesson.targets
     floor = _PSEUDO_FLOOR if training.thresholds else _TRUE_FLOOR
-    offsets = (shares + floor).log() if recipe.adjust_logits else torch.zeros_like(shares)
+    floors = floor * shares.new_tensor(training.label_frequency)
+    offsets = (shares + floors).log() if recipe.adjust_logits else torch.zeros_like(shares)
     augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
     trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets)
     return Update(

@@ -8,7 +8,7 @@ from typing import Any
 
 import hydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -23,6 +23,7 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 
 def compose(words: Sequence[str]) -> Settings:
+    words = quote_paths(words)
     for override in parse(words):
         _check_names(override)
     try:
@@ -33,8 +34,20 @@ def compose(words: Sequence[str]) -> Settings:
 
 
 def split_words(line: str) -> list[str]:
-    """Cut before each `key=`, so that a list or a quoted path may hold spaces."""
-    return re.split(r"\s+(?=[+~]*[\w./@-]+=)", line.strip()) if line.strip() else []
+    """Cut at spaces outside quotes and brackets."""
+    return re.findall(r"""(?:"[^"]*"|'[^']*'|\[[^]]*\]|\S)+""", line)
+
+
+def quote_paths(words: Sequence[str]) -> list[str]:
+    """Hydra's grammar has no bare ~, accents or brackets, but paths do. A comma still sweeps."""
+    quoted = []
+    for word in words:
+        key, _, value = word.partition("=")
+        if key in ("out", "dataset.root") and value not in ("", "null") and value[0] not in "'\"":
+            paths = (QuotedString(path, Quote.single).with_quotes() for path in value.split(","))
+            word = f"{key}={','.join(paths)}"
+        quoted.append(word)
+    return quoted
 
 
 def parse(words: Sequence[str]) -> list[Override]:
@@ -45,8 +58,7 @@ def parse(words: Sequence[str]) -> list[Override]:
             overrides.append(parser.parse_overrides([word])[0])
         except HydraException as error:
             raise TwopflError(
-                f"Cannot read {word!r}. Write key=value, and quote a value that holds spaces, "
-                """accents or punctuation twice, as in 'out="my runs (2)"'."""
+                f"Cannot read {word!r}. Write key=value, as in rounds=[10,7,5]."
             ) from error
     return overrides
 
@@ -67,6 +79,8 @@ def _check_names(override: Override) -> None:
             f"{override.input_line} lists several values. Sweep with `twopfl run -m`, "
             "or write a list in square brackets."
         )
+    if key.startswith(("rounds.", "threshold.range.")):
+        raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
     if key.startswith(("hydra.", "hydra/")):
         return
     if (CONF_DIR / key).is_dir():
@@ -95,6 +109,8 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
     key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "missing":
+        return f"{key} is missing. Give it a value."
     return f"{key}={problem['input']!r} is not valid. {problem['msg']}."
 
 

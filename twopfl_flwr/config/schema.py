@@ -1,6 +1,7 @@
 """The type and range of every setting. The defaults are in conf/."""
 
 import math
+import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,14 +11,19 @@ MAX_CLIENTS = 10_000
 
 Count = Annotated[int, Field(ge=0, strict=True)]
 PositiveCount = Annotated[int, Field(ge=1, strict=True)]
-Amount = Annotated[float, Field(ge=0)]
-PositiveAmount = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0, le=1e9)]
+PositiveAmount = Annotated[float, Field(gt=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 Distortion = Annotated[float, Field(ge=0, le=0.5)]
 Span = tuple[Fraction, Fraction]
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
+
+
+def user_path(text: str) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as ~draft alone instead of failing.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 class Frozen(BaseModel):
@@ -42,7 +48,7 @@ class DatasetSettings(Frozen):
 
     @property
     def path(self) -> Path:
-        return Path(str(self.root)).expanduser()
+        return user_path(str(self.root))
 
     @property
     def mirrored(self) -> bool:
@@ -91,7 +97,13 @@ class Phase(Frozen):
 class Method(Frozen):
     name: str
     reveal_labels: bool
-    phases: Annotated[tuple[Phase, ...], Field(min_length=1)]
+    phases: tuple[Phase, ...]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if [stage for phase in self.phases for stage in phase.stages] != [0, 1, 2]:
+            raise ValueError("method.phases must cover stages 0, 1 and 2, once each and in order.")
+        return self
 
 
 class Optimiser(Frozen):
@@ -152,12 +164,14 @@ class Model(Frozen):
 class Threshold(Frozen):
     schedule: Schedule
     range: Span
-    value: Fraction
+    value: Fraction | None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.range[0] > self.range[1]:
             raise ValueError("Give threshold.range as [lowest,highest].")
+        if (self.schedule == "fixed") != (self.value is not None):
+            raise ValueError("threshold.schedule=fixed and threshold.value go together. Set both.")
         return self
 
 
@@ -170,7 +184,7 @@ class Settings(Frozen):
     rounds: tuple[Count, Count, Count]
     patience: PositiveCount | None
     threshold: Threshold
-    class_shares: tuple[PositiveAmount, ...] | None
+    class_shares: Annotated[tuple[PositiveAmount, ...], Field(min_length=2)] | None
     participation: PositiveFraction
     seed: Count
     search: bool
@@ -194,9 +208,13 @@ class Settings(Frozen):
     def _check(self) -> Self:
         if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
             raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        if self.patience and not any(self.rounds[1:]):
+            raise ValueError(
+                "patience cannot shorten a job's last phase. Add a later one to rounds."
+            )
         if not self.recipe.hold_out and (self.patience or self.threshold.schedule == "tuned"):
             raise ValueError(
                 "patience and threshold.schedule=tuned need held-out labels. "
-                "Set recipe.hold_out=0.1."
+                "Set recipe.hold_out=0.1, or use threshold.schedule=linear without patience."
             )
         return self

@@ -13,8 +13,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from omegaconf import DictConfig
 
-from twopfl_flwr.config.compose import CONF_DIR, compose, parse, validate
-from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.config.compose import CONF_DIR, compose, parse, quote_paths, validate
+from twopfl_flwr.config.schema import Settings, user_path
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.run.folder import CONFIG, MODEL, RESULT, ROUNDS
 
@@ -23,13 +23,14 @@ _NOT_IDENTITY = {"out", "device", "workers", "timeout"}
 
 
 def sweep(words: Sequence[str]) -> None:
+    words = quote_paths(words)
     overrides = parse(words)
     if any(
         override.key_or_group == "out" and override.is_sweep_override() for override in overrides
     ):
         raise TwopflError("With -m, out= is the parent of all the runs. Give it one value.")
     out = _check_choices(overrides).out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep"
-    parent = Path(out).expanduser().absolute()
+    parent = user_path(out).absolute()
     swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
     scratch = QuotedString(str(parent / ".hydra"), Quote.single).with_quotes()
 

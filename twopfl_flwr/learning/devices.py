@@ -3,8 +3,10 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -14,32 +16,34 @@ _STREAMS_PER_GPU = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
-def select_devices(setting: str) -> list[torch.device]:
+@cache
+def select_devices(setting: str) -> tuple[torch.device, ...]:
     gpus = 0 if setting == "cpu" else torch.cuda.device_count()
     if setting in ("auto", "cpu") and not (gpus and torch.cuda.is_available()):
-        return [torch.device("cpu")]
+        return (torch.device("cpu"),)
     wanted = [int(setting[5:])] if ":" in setting else list(range(max(gpus, 1)))
     if max(wanted) >= gpus or not torch.cuda.is_available():
         raise TwopflError(
             f"device={setting} needs a GPU that PyTorch cannot see here. Use device=auto or "
-            "device=cpu. Under `flwr run`, give clients a GPU with client-resources-num-gpus."
+            "device=cpu. Under `flwr run`, leave out :N, and set client-resources-num-gpus."
         )
-    return [torch.device("cuda", index) for index in wanted]
+    return tuple(torch.device("cuda", index) for index in wanted)
 
 
-def describe(devices: list[torch.device]) -> str:
+def describe(devices: Sequence[torch.device]) -> str:
     return ", ".join(
         f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else "cpu"
         for device in devices
     )
 
 
-def default_workers(devices: list[torch.device], threads: int) -> int:
+def default_workers(devices: Sequence[torch.device], threads: int) -> int:
     """How many clients to train side by side."""
     if devices[0].type == "cuda":
         return _STREAMS_PER_GPU * len(devices)
     cores = len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
-    return max(1, cores // threads)
+    # One spare, so that no core idles while a round's last client finishes alone.
+    return cores // threads + 1
 
 
 def pixel_budget(device: torch.device) -> int:
@@ -63,7 +67,12 @@ def prepare_thread(threads: int) -> None:
 def explained_memory_errors() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        # Only PyTorch's own allocator raises OutOfMemoryError; CUDA and its libraries do not.
+        if not isinstance(error, torch.OutOfMemoryError) and not re.search(
+            "CUDA error: out of memory|STATUS_ALLOC_FAILED", str(error)
+        ):
+            raise
         raise TwopflError(
             "The GPU ran out of memory. Lower workers (clients trained side by side) or "
             "recipe.batch_size. Under `flwr run`, raise client-resources-num-gpus."

@@ -13,6 +13,8 @@ from twopfl_flwr.learning.network import Network
 # Neighbours are sought within groups of this size, so that time grows with the images, not faster.
 _NEIGHBOURHOOD = 4096
 _HOPS, _NEIGHBOURS_SAY = 3, 0.7
+# Added to every class total, so that a class is not ruled out on a few images' evidence.
+_PRIOR_COUNT = 20
 _SHARE_ITERATIONS = 10
 _ANCHOR_ITERATIONS, _STIFFNESS = 30, 2
 
@@ -49,13 +51,10 @@ def consult_neighbours(probabilities: Tensor, features: Tensor, neighbours: int)
 
 
 def fit_class_shares(probabilities: Tensor) -> Tensor:
-    """Estimate this client's class shares by EM, and weigh the probabilities by them.
-
-    Counting sharpened labels stops a class that the model doubts from draining away.
-    """
+    """Estimate this client's class shares by EM, and weigh the probabilities by them."""
     weighted = probabilities
     for _ in range(_SHARE_ITERATIONS):
-        weighted = reweigh(probabilities, F.normalize(weighted**3, p=1).sum(0))
+        weighted = reweigh(probabilities, _class_totals(weighted))
     return weighted
 
 
@@ -67,13 +66,18 @@ def hold_class_totals(probabilities: Tensor, anchor: Tensor) -> Tensor:
     bias = torch.zeros_like(anchor)
     for _ in range(_ANCHOR_ITERATIONS):
         weighted = reweigh(probabilities * bias.softmax(0), anchor)
-        shortfall = ((anchor + 1) / (F.normalize(weighted**3, p=1).sum(0) + 1)).log()
+        shortfall = ((anchor + _PRIOR_COUNT) / (_class_totals(weighted) + _PRIOR_COUNT)).log()
         bias += (_STIFFNESS * shortfall - bias) / (2 * _STIFFNESS + 1)
     return weighted
 
 
+def _class_totals(probabilities: Tensor) -> Tensor:
+    # Counting sharpened labels stops a class that the model doubts from draining away.
+    return F.normalize(probabilities**3, p=1).sum(0)
+
+
 def reweigh(probabilities: Tensor, class_counts: Tensor) -> Tensor:
-    return F.normalize(probabilities * (class_counts + 1), p=1)
+    return F.normalize(probabilities * (class_counts + _PRIOR_COUNT), p=1)
 
 
 def accept(probabilities: Tensor, thresholds: list[float]) -> Tensor:

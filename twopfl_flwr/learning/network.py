@@ -1,5 +1,6 @@
 """A model on a device, with all its weights in one vector."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,8 @@ from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning.devices import pixel_budget
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.seeding import generator
+
+_ALIGNMENT = 4
 
 
 class Network:
@@ -26,7 +29,7 @@ class Network:
         self.parameters = list(self.model.parameters())
         statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
         tensors = [*self.parameters, *statistics]
-        self.flat = torch.empty(sum(tensor.numel() for tensor in tensors), device=device)
+        self.flat = torch.zeros(span(tensors), device=device)
         for tensor, view in zip(tensors, views(self.flat, tensors), strict=True):
             tensor.data = view.copy_(tensor.detach())
 
@@ -61,12 +64,18 @@ def to_tensor(images: Images, device: torch.device) -> Tensor:
     return torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2) / 255
 
 
+def span(tensors: Sequence[Tensor]) -> int:
+    """The floats that `tensors` take up, each padded to start where GPU kernels can load."""
+    return sum(math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
+
+
 def views(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Cut `flat` to the shapes of `tensors`. Kernels are channels-last, the fastest layout."""
-    pieces = flat.split([tensor.numel() for tensor in tensors])
-    return [
-        piece.view(tensor.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
-        if tensor.ndim == 4
-        else piece.view(tensor.shape)
-        for piece, tensor in zip(pieces, tensors, strict=True)
-    ]
+    cut = []
+    for piece, tensor in zip(flat.split([span([one]) for one in tensors]), tensors, strict=True):
+        values = piece[: tensor.numel()]
+        if tensor.ndim == 4:
+            cut.append(values.view(tensor.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2))
+        else:
+            cut.append(values.view(tensor.shape))
+    return cut

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from twopfl_flwr.config.schema import Optimiser
-from twopfl_flwr.learning.network import Network, views
+from twopfl_flwr.learning.network import Network, span, views
 
 # Muon's Newton-Schulz polynomial (Jordan et al., 2024).
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -18,17 +18,15 @@ class Momentum:
     def __init__(self, network: Network, settings: Optimiser) -> None:
         self._settings = settings
         parameters = network.parameters
-        self._weights = network.flat[: sum(parameter.numel() for parameter in parameters)]
+        self._weights = network.flat[: span(parameters)]
         self.gradient = torch.zeros_like(self._weights)
         self.velocity = torch.zeros_like(self._weights)
+        matrices = []
         for parameter, view in zip(parameters, views(self.gradient, parameters), strict=True):
             parameter.grad = view
-        pieces = self.gradient.split([parameter.numel() for parameter in parameters])
-        matrices = [
-            piece.view(len(parameter), -1)
-            for piece, parameter in zip(pieces, parameters, strict=True)
-            if parameter.ndim > 1
-        ]
+            if view.ndim > 1:
+                columns = view[0].numel()
+                matrices.append(view.as_strided((len(view), columns), (columns, 1)))
         self._inner = matrices[1:-1] if settings.orthogonal_rate else []
 
     @torch.no_grad()

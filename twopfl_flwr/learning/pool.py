@@ -25,11 +25,14 @@ class TrainerPool:
     ) -> None:
         self._idle: SimpleQueue[tuple[Trainer, torch.cuda.Stream | None]] = SimpleQueue()
         # All are made now, because work on other threads can spoil a graph's capture.
+        capturing = devices[0].type == "cuda"
         for worker in range(workers):
             device = devices[worker % len(devices)]
             stream = torch.cuda.Stream(device) if device.type == "cuda" else None
             with _on(stream):
-                self._idle.put((Trainer(Network(blueprint, device), optimiser, batch_size), stream))
+                trainer = Trainer(Network(blueprint, device), optimiser, batch_size)
+                capturing = capturing and trainer.capture()
+            self._idle.put((trainer, stream))
 
     @contextmanager
     def lend(self) -> Iterator[Trainer]:

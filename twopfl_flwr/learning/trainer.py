@@ -26,9 +26,11 @@ class Trainer:
         self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
         self._logit_offsets = torch.zeros(blueprint.classes, device=device)
         self._rate = torch.zeros((), device=device)
-        on_gpu = device.type == "cuda"
-        self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
-        self._run: Callable[[], None] = self._capture() if on_gpu else self._step
+        self._bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (
+            8,
+            0,
+        )
+        self._run: Callable[[], None] = self._step
 
     def fit(
         self, batches: Iterable[tuple[Tensor, Tensor]], rates: Iterable[float], offsets: Tensor
@@ -55,20 +57,21 @@ class Trainer:
         F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
         self._optimiser.step(self._rate)
 
-    def _capture(self) -> Callable[[], None]:
-        """Call on the stream that will train, while no other thread uses the GPU."""
+    def capture(self) -> bool:
+        """Try to replace the step with a CUDA graph of it, while no other thread uses the GPU."""
         self.network.model.train()
         for _ in range(_WARM_UP_STEPS):
             self._step()
-        graph = torch.cuda.CUDAGraph()
+        # Kept even if the capture fails, because the allocator may then still refer to it.
+        self._graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.current_stream()
         try:
-            with torch.cuda.graph(
-                graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"
-            ):
+            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._step()
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
             log.warning("This model cannot be captured in a CUDA graph, so it trains more slowly")
-            return self._step
-        return graph.replay
+            return False
+        self._run = self._graph.replay
+        return True

@@ -1,5 +1,6 @@
 """Progress while a job runs, and its closing table."""
 
+import io
 import logging
 import sys
 import time
@@ -27,6 +28,8 @@ class _Printer(logging.Handler):
 
 
 def show_log() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every encoding has a φ.
     logger = logging.getLogger("twopfl_flwr")
     logger.handlers, logger.propagate = [_Printer()], False
     logger.setLevel(logging.INFO)

@@ -8,17 +8,25 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.config.schema import Settings, user_path
 from twopfl_flwr.errors import TwopflError
 
 CONFIG, ROUNDS, MODEL, RESULT = "config.yaml", "rounds.jsonl", "model.safetensors", "result.json"
 
 
 def check_free(path: Path) -> None:
-    if any((path / name).exists() for name in (CONFIG, ROUNDS, MODEL, RESULT)):
+    try:
+        taken = {entry.name for entry in path.iterdir()} & {CONFIG, ROUNDS, MODEL, RESULT}
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise _unusable(path, error) from error
+    if taken:
         raise TwopflError(f"{path} already holds a run. Choose another out=, or move that run.")
-    if path.exists() and not path.is_dir():
-        raise TwopflError(f"out={path} is a file. Name a folder.")
+
+
+def _unusable(path: Path, error: OSError) -> TwopflError:
+    return TwopflError(f"Cannot write a run to {path} ({error.strerror}). Choose another out=.")
 
 
 def new_name(settings: Settings) -> str:
@@ -30,7 +38,7 @@ def new_name(settings: Settings) -> str:
 class RunFolder:
     def __init__(self, settings: Settings) -> None:
         """Claim `out`, or else a new folder in ./runs."""
-        self.path = Path(settings.out or Path("runs", new_name(settings))).expanduser().absolute()
+        self.path = user_path(settings.out or f"runs/{new_name(settings)}").absolute()
         check_free(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -38,9 +46,7 @@ class RunFolder:
             with (self.path / CONFIG).open("x", encoding="utf-8") as file:
                 OmegaConf.save(settings.model_dump(mode="json"), file)
         except OSError as error:
-            raise TwopflError(
-                f"Cannot write a run to {self.path} ({error.strerror}). Choose another out=."
-            ) from error
+            raise _unusable(self.path, error) from error
 
     def add_round(self, record: dict[str, Any]) -> None:
         with (self.path / ROUNDS).open("a", encoding="utf-8") as file:

@@ -26,10 +26,12 @@ class Recorder:
             self._network.load(weights)
             self._confusion = scoring.confusion_matrix(self._network, self._dataset.test)
         self._images_trained += record.images_trained
-        self._clock.add(record.client_seconds)
         accuracy = scoring.accuracy(self._confusion)
         self._folder.add_round({**record.model_dump(), "accuracy": accuracy})
         self._show(record, accuracy)
+
+    def clients_spent(self, seconds: dict[str, float]) -> None:
+        self._clock.add(seconds)
 
     def phase_ended(self, record: PhaseRecord) -> None:
         accuracy = scoring.accuracy(self._confusion)

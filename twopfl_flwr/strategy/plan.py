@@ -17,7 +17,8 @@ class Round:
 def plan_rounds(settings: Settings, labelled: int) -> list[Round]:
     recipe = settings.recipe
     # Few labels are soon known by heart, and a round on them alone only undoes the others.
-    alternate = recipe.alternate_from is not None and labelled >= recipe.alternate_from
+    plentiful = recipe.alternate_from is not None and labelled >= recipe.alternate_from
+    alternate = plentiful and sum(settings.rounds[1:]) > 1
     final_stage = max(stage for stage, count in enumerate(settings.rounds) if count)
     rounds = []
     for phase in settings.method.phases:
@@ -28,7 +29,7 @@ def plan_rounds(settings: Settings, labelled: int) -> list[Round]:
             for index in range(count):
                 # Counted from the end, so that the job closes on true labels.
                 rounds_left = sum(settings.rounds[stage:]) - index - 1
-                true_labels_turn = alternate and rounds_left % 2 == 0
+                true_labels_turn = alternate and stage > 0 and rounds_left % 2 == 0
                 rounds.append(
                     Round(
                         phase,

@@ -15,14 +15,13 @@ class RoundRecord(Frozen):
     threshold_reason: str | None
     # These four describe the model that the round started from.
     held_out_accuracy: float | None
-    ldr: float
+    ldr: float | None
     pseudo_label_ratio: float | None
     pseudo_label_accuracy: float | None
     clients: int
     images_trained: int
     bytes: int
     seconds: float
-    client_seconds: dict[str, float]
 
 
 class PhaseRecord(Frozen):
@@ -37,6 +36,9 @@ class PhaseRecord(Frozen):
 class Observer(Protocol):
     def round_ended(self, record: RoundRecord, weights: Weights) -> None:
         """Called once the next round has been sent, so work done here keeps no client waiting."""
+
+    def clients_spent(self, seconds: dict[str, float]) -> None:
+        """Called after every exchange, with the clients' time by activity."""
 
     def phase_ended(self, record: PhaseRecord) -> None:
         """Called after the phase's last round, and before any later one."""

@@ -54,7 +54,7 @@ class Steering:
             return
         earlier = self.plan[: number - 1]
         if not any(turn.pseudo_label for turn in earlier):
-            self._watch.before_pseudo_labels = accuracy
+            self._watch.before_pseudo_labels.append(accuracy)
         elif self._settings.recipe.back_off and self._watch.shows_harm(accuracy, tally.held_out):
             self._back_off(number, accuracy)
         self._watch.follow(accuracy, earlier[-1].stage)
@@ -82,7 +82,7 @@ class Steering:
         log.warning(
             "Pseudo-labels seem to do harm: accuracy on held-out labels fell from %.1f%% to "
             "%.1f%%. %s",
-            100 * (self._watch.before_pseudo_labels or 0),
+            100 * self._watch.baseline,
             100 * accuracy,
             "Going on with true labels only" if stop else "Raising φ to the top of its range",
         )

@@ -45,13 +45,15 @@ class Thresholds:
         """`progress` runs from 0 at the first pseudo-labelling round to 1 at the last."""
         low, high = self._settings.range
         if schedule == "fixed":
-            return self._for_all(self._settings.value, "fixed")
+            return self._for_all(self._settings.value or 0, "fixed")
         if schedule == "linear":
             return self._for_all(high + (low - high) * progress, f"falling from {high} to {low}")
         return self._tune(low, high)
 
     def strictest(self) -> Choice:
-        return self._for_all(self._settings.range[1], "backed off, as pseudo-labels did harm")
+        settings = self._settings
+        phi = max(settings.range[1], settings.value or 0)
+        return self._for_all(phi, "backed off, as pseudo-labels did harm")
 
     def _for_all(self, phi: float, reason: str) -> Choice:
         return Choice([round(phi, 6)] * self._classes, reason)

@@ -36,6 +36,7 @@ class TwoPFL(Strategy):
         self._images = sum(client.labelled + client.unlabelled for client in roster.values())
         self._labelled = sum(client.labelled for client in self._roster.values())
         self._unlabelled = sum(client.unlabelled for client in self._roster.values())
+        self._label_counts = 1 + np.sum([c.labels_by_class for c in self._roster.values()], axis=0)
         self._worth = label_worth(settings.recipe.label_share, self._labelled, self._unlabelled)
         self._steering = Steering(settings, self._classes, self._labelled)
         self._anchors = Anchors(settings)
@@ -70,12 +71,14 @@ class TwoPFL(Strategy):
                 self._observer.round_ended(finished, from_record(arrays))
             if closing:
                 self.aggregate_evaluate(number, replies)
-                self._observer.phase_ended(self._phase_record(number - 1))
-                break
-            arrays = self.aggregate_train(number, replies)[0] or arrays
-            finished = self._round_record(number, time.perf_counter() - started)
+            else:
+                arrays = self.aggregate_train(number, replies)[0] or arrays
+                finished = self._round_record(number, time.perf_counter() - started)
+            self._observer.clients_spent(self._tally.clock.seconds)
             if self._steering.follows_phase(number):
                 self._observer.phase_ended(self._phase_record(number - 1))
+            if closing:
+                break
         return Result(arrays=arrays)
 
     def configure_train(
@@ -95,6 +98,7 @@ class TwoPFL(Strategy):
         training = Training(
             steps=common_steps if settings.recipe.equal_steps else None,
             learning_rates=current.learning_rates,
+            label_frequency=(self._label_counts / self._label_counts.mean()).tolist(),
             label_worth=self._worth,
             thresholds=self._phi.by_class if self._phi else None,
         )
@@ -152,13 +156,15 @@ class TwoPFL(Strategy):
             survey=self._survey.by_class if self._survey else None,
             training=training,
         )
+        # Clients that sit out still validate, or rounds would be judged on different images.
         busy = set(trainers)
         onlookers = [
             node
             for node, client in self._roster.items()
-            if self._survey and client.unlabelled and node not in busy
+            if node not in busy
+            and ((self._survey and client.unlabelled) or (task.validate_model and client.held_out))
         ]
-        look = task.but(training=None, validate_model=False)
+        look = task.but(training=None)
         orders = [(node, task, MessageType.TRAIN) for node in trainers]
         orders += [(node, look, MessageType.EVALUATE) for node in onlookers]
         anchors = self._anchors.by_client()
@@ -180,14 +186,13 @@ class TwoPFL(Strategy):
             class_thresholds=phi.by_class if phi else None,
             threshold_reason=phi.reason if phi else None,
             held_out_accuracy=tally.held_out_accuracy,
-            ldr=self._ldr(tally.pseudo_labels.ratio),
+            ldr=self._ldr(tally.pseudo_labels.ratio) if phi else None,
             pseudo_label_ratio=tally.pseudo_labels.ratio if phi else None,
             pseudo_label_accuracy=tally.pseudo_labels.accuracy,
             clients=tally.clients_trained,
             images_trained=tally.images_trained,
             bytes=tally.bytes,
             seconds=seconds,
-            client_seconds=tally.clock.seconds,
         )
 
     def _phase_record(self, last_round: int) -> PhaseRecord:

@@ -8,7 +8,7 @@ _HARM_DEVIATIONS = 2
 
 class Watch:
     def __init__(self) -> None:
-        self.before_pseudo_labels: float | None = None
+        self.before_pseudo_labels: list[float] = []
         self._best = -1.0
         self._stage = 0
         self.rounds_without_gain = 0
@@ -19,9 +19,11 @@ class Watch:
         else:
             self.rounds_without_gain += 1
 
+    @property
+    def baseline(self) -> float:
+        """The worst of the later rounds on true labels: they too waver with the learning rate."""
+        return min(self.before_pseudo_labels[len(self.before_pseudo_labels) // 2 :], default=0)
+
     def shows_harm(self, accuracy: float, images: int) -> bool:
-        if self.before_pseudo_labels is None:
-            return False
-        errors_before = (1 - self.before_pseudo_labels) * images
-        added = (self.before_pseudo_labels - accuracy) * images
-        return added > _HARM_DEVIATIONS * math.sqrt(errors_before + 1)
+        errors_before = (1 - self.baseline) * images
+        return (self.baseline - accuracy) * images > _HARM_DEVIATIONS * math.sqrt(errors_before + 1)
