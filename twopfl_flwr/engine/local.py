@@ -14,7 +14,7 @@ from twopfl_flwr.run.result import RunResult
 def run_locally(settings: Settings) -> RunResult:
     nodes = settings.protocol.clients
     workers = settings.workers or default_workers(select_devices(settings.device), settings.threads)
-    with closing(LocalGrid(client_app.app, nodes, min(workers, nodes))) as grid:
+    with closing(LocalGrid(client_app.app, nodes, workers)) as grid:
         config = {"settings": settings.model_dump_json()}
         context = Context(grid.run.run_id, 0, {}, RecordDict(), {**config})
         server_app.app(grid, context)

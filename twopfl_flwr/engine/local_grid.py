@@ -2,7 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    ALL_COMPLETED,
+    FIRST_COMPLETED,
+    CancelledError,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -18,22 +25,26 @@ class LocalGrid(Grid):
     def __init__(self, app: ClientApp, nodes: int, workers: int) -> None:
         self._app = app
         self._run = become_server()
+        self._workers = workers
+        trainers = min(nodes, workers + (workers > 1))
         self._contexts = {
             node: Context(
                 self._run.run_id,
                 node,
-                {"partition-id": index, "num-partitions": nodes, "workers": workers},
+                {"partition-id": index, "num-partitions": nodes, "workers": trainers},
                 RecordDict(),
                 {},
             )
             for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
         }
         self._executor = ThreadPoolExecutor(workers, "client")
+        self._spare = ThreadPoolExecutor(1, "spare-client")
         self._pending: dict[str, Future[Message]] = {}
         self._ids = map(str, itertools.count(1))
 
     def close(self) -> None:
         self._executor.shutdown(cancel_futures=True)
+        self._spare.shutdown(cancel_futures=True)
 
     @property
     def run(self) -> Run:
@@ -56,13 +67,31 @@ class LocalGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        ids = []
-        for message, key in zip(messages, self._ids, strict=False):
+        batch = list(messages)
+        ids = list(itertools.islice(self._ids, len(batch)))
+        for message, key in zip(batch, ids, strict=True):
             set_message_id(message, key)
-            context = self._contexts[message.metadata.dst_node_id]
-            self._pending[key] = self._executor.submit(self._app, message, context)
-            ids.append(key)
+        # Left to wait for a worker, the last client would train alone while the other cores idle.
+        last = batch.pop() if 1 < self._workers < len(batch) else None
+        answers = [self._executor.submit(self._answer, message) for message in batch]
+        if last:
+            answers.append(self._spare.submit(self._answer_alongside, last, answers[:]))
+        self._pending.update(zip(ids, answers, strict=True))
         return ids
+
+    def _answer(self, message: Message) -> Message:
+        return self._app(message, self._contexts[message.metadata.dst_node_id])
+
+    def _answer_alongside(self, message: Message, others: list[Future[Message]]) -> Message:
+        """Start once all the others have started."""
+        running = set(others)
+        while len(running) > self._workers:
+            # Unlike `done`, `wait` overlooks futures that closing the grid has cancelled.
+            wait(running, _PULL_SECONDS, FIRST_COMPLETED)
+            running = {answer for answer in running if not answer.done()}
+        if others[-1].cancelled():
+            raise CancelledError
+        return self._answer(message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Waits a moment for a first reply, so that callers lose no time to polling."""

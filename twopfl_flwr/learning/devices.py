@@ -42,8 +42,7 @@ def default_workers(devices: Sequence[torch.device], threads: int) -> int:
     if devices[0].type == "cuda":
         return _STREAMS_PER_GPU * len(devices)
     cores = len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
-    # One spare, so that no core idles while a round's last client finishes alone.
-    return cores // threads + 1
+    return max(1, cores // threads)
 
 
 def pixel_budget(device: torch.device) -> int:

@@ -49,12 +49,10 @@ class TwoPFL(Strategy):
         settings = self._settings
         log.info(
             "method=%s recipe=%s model=%s: %d rounds",
-            *(
-                settings.method.name,
-                settings.recipe.name,
-                settings.model.name,
-                sum(settings.rounds),
-            ),
+            settings.method.name,
+            settings.recipe.name,
+            settings.model.name,
+            sum(settings.rounds),
         )
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord) -> Result:  # type: ignore[override]
