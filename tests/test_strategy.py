@@ -1,3 +1,6 @@
+import threading
+import weakref
+
 import numpy as np
 import pytest
 from flwr.app import Message, RecordDict
@@ -10,6 +13,7 @@ from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.run.display import show_log
 from twopfl_flwr.strategy.anchors import Anchors
 from twopfl_flwr.strategy.averaging import Average, label_worth
+from twopfl_flwr.strategy.exchange import exchange
 from twopfl_flwr.strategy.plan import plan_rounds
 from twopfl_flwr.strategy.steering import Steering
 from twopfl_flwr.strategy.tally import Tally
@@ -161,3 +165,24 @@ def test_anchors_follow_the_counts_or_else_the_shares_given():
 def test_backing_off_never_lowers_phi():
     settings = compose(["threshold.schedule=fixed", "threshold.value=0.95"])
     assert Thresholds(settings.threshold, 1).strictest().by_class == [0.95]
+
+
+def test_the_local_grid_lets_go_of_replies_as_they_are_read():
+    app, alive, most = ClientApp(), weakref.WeakSet(), 0
+
+    @app.query()
+    def answer(message, context):
+        if context.node_config["partition-id"] >= 50:
+            first_half_read.wait(30)
+        reply = Message(RecordDict(), reply_to=message)
+        alive.add(reply)
+        return reply
+
+    grid, first_half_read = LocalGrid(app, nodes=100, workers=2), threading.Event()
+    messages = [Message(RecordDict(), node, "query") for node in grid.get_node_ids()]
+    for position, _ in enumerate(exchange(grid, messages, timeout=60)):
+        if position == 49:
+            most = len(alive)
+            first_half_read.set()
+    grid.close()
+    assert 1 <= most <= 33

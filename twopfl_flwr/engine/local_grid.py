@@ -1,6 +1,7 @@
 """A Flower Grid inside this process. Its nodes run on threads, which PyTorch lets overlap."""
 
 import itertools
+import threading
 from collections.abc import Iterable
 from concurrent.futures import (
     ALL_COMPLETED,
@@ -39,10 +40,12 @@ class LocalGrid(Grid):
         }
         self._executor = ThreadPoolExecutor(workers, "client")
         self._spare = ThreadPoolExecutor(1, "spare-client")
+        self._closed = False
         self._pending: dict[str, Future[Message]] = {}
         self._ids = map(str, itertools.count(1))
 
     def close(self) -> None:
+        self._closed = True
         self._executor.shutdown(cancel_futures=True)
         self._spare.shutdown(cancel_futures=True)
 
@@ -73,24 +76,27 @@ class LocalGrid(Grid):
             set_message_id(message, key)
         # Left to wait for a worker, the last client would train alone while the other cores idle.
         last = batch.pop() if 1 < self._workers < len(batch) else None
-        answers = [self._executor.submit(self._answer, message) for message in batch]
+        all_started = threading.Event()
+        answers = [
+            self._executor.submit(
+                self._answer, message, all_started if message is batch[-1] else None
+            )
+            for message in batch
+        ]
         if last:
-            answers.append(self._spare.submit(self._answer_alongside, last, answers[:]))
+            answers.append(self._spare.submit(self._answer_after, all_started, last))
         self._pending.update(zip(ids, answers, strict=True))
         return ids
 
-    def _answer(self, message: Message) -> Message:
+    def _answer(self, message: Message, started: threading.Event | None = None) -> Message:
+        if started:
+            started.set()
         return self._app(message, self._contexts[message.metadata.dst_node_id])
 
-    def _answer_alongside(self, message: Message, others: list[Future[Message]]) -> Message:
-        """Start once all the others have started."""
-        running = set(others)
-        while len(running) > self._workers:
-            # Unlike `done`, `wait` overlooks futures that closing the grid has cancelled.
-            wait(running, _PULL_SECONDS, FIRST_COMPLETED)
-            running = {answer for answer in running if not answer.done()}
-        if others[-1].cancelled():
-            raise CancelledError
+    def _answer_after(self, others_started: threading.Event, message: Message) -> Message:
+        while not others_started.wait(_PULL_SECONDS):
+            if self._closed:
+                raise CancelledError
         return self._answer(message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
