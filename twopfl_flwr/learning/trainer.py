@@ -26,10 +26,8 @@ class Trainer:
         self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
         self._logit_offsets = torch.zeros(blueprint.classes, device=device)
         self._rate = torch.zeros((), device=device)
-        self._bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (
-            8,
-            0,
-        )
+        on_gpu = device.type == "cuda"
+        self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
         self._run: Callable[[], None] = self._step
 
     def fit(

@@ -19,7 +19,7 @@ class Steering:
     def __init__(self, settings: Settings, classes: int, labelled: int) -> None:
         self._settings = settings
         self.plan = plan_rounds(settings, labelled)
-        self.phi: Choice | None = None  # The latest in use.
+        self._phi: Choice | None = None  # The latest in use.
         self._thresholds = Thresholds(settings.threshold, classes)
         self._watch = Watch()
         self._backed_off_after: int | None = None
@@ -41,11 +41,11 @@ class Steering:
         """The φ to pseudo-label at, and the φ at which to judge a phase that just ended."""
         survey = None
         if self.follows_phase(number) and any(turn.phase.threshold for turn in self.plan):
-            survey = self.phi or self._choose(min(number, len(self.plan)))
+            survey = self._phi or self._choose(min(number, len(self.plan)))
         if number > len(self.plan) or not self.round(number).pseudo_label:
             return None, survey
-        self.phi = self._choose(number)
-        return self.phi, survey
+        self._phi = self._choose(number)
+        return self._phi, survey
 
     def conclude(self, number: int, tally: Tally) -> None:
         """Learn from a round's reports, which describe the model of the round before."""

@@ -36,7 +36,8 @@ class TwoPFL(Strategy):
         self._images = sum(client.labelled + client.unlabelled for client in roster.values())
         self._labelled = sum(client.labelled for client in self._roster.values())
         self._unlabelled = sum(client.unlabelled for client in self._roster.values())
-        self._label_counts = 1 + np.sum([c.labels_by_class for c in self._roster.values()], axis=0)
+        counts = 1 + np.sum([client.labels_by_class for client in self._roster.values()], axis=0)
+        self._label_frequency = (counts / counts.mean()).tolist()
         self._worth = label_worth(settings.recipe.label_share, self._labelled, self._unlabelled)
         self._steering = Steering(settings, self._classes, self._labelled)
         self._anchors = Anchors(settings)
@@ -96,7 +97,7 @@ class TwoPFL(Strategy):
         training = Training(
             steps=common_steps if settings.recipe.equal_steps else None,
             learning_rates=current.learning_rates,
-            label_frequency=(self._label_counts / self._label_counts.mean()).tolist(),
+            label_frequency=self._label_frequency,
             label_worth=self._worth,
             thresholds=self._phi.by_class if self._phi else None,
         )
