@@ -19,11 +19,16 @@ seed: 0
 search: false
 
 out: null
+resume: false
 engine: local
+deployment: federation
 device: auto
 workers: null
 threads: 1
 timeout: 3600
+quorum: null
+grace: 120
+wait: 900
 
 hydra:
   output_subdir: null

@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from benchmarks.offline import BIN
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.engine.local import run_locally
+from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.run.result import RunResult
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
@@ -32,7 +32,10 @@ BRIEF = [
 @dataclass
 class Finished:
     folder: Path
-    result: RunResult
+
+    @property
+    def result(self):
+        return RunResult.model_validate_json((self.folder / "result.json").read_bytes())
 
     @property
     def model(self):
@@ -45,14 +48,18 @@ class Finished:
         ]
 
 
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TWOPFL_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture
 def run(tmp_path):
     """Runs a brief job in this process."""
     folders = (tmp_path / f"run-{number}" for number in itertools.count())
 
     def run(*words):
-        folder = next(folders)
-        return Finished(folder, run_locally(compose([*BRIEF, f"out='{folder}'", *words])))
+        return Finished(launch(compose([*BRIEF, f"out='{next(folders)}'", *words])))
 
     return run
 

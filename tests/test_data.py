@@ -190,7 +190,7 @@ def test_a_truncated_npz_is_explained(npz, tmp_path, keep):
 
 
 def test_an_oversized_npz_is_refused(npz, monkeypatch):
-    monkeypatch.setattr(npz_reader, "MAX_UNPACKED_GIB", 1e-6)
+    monkeypatch.setattr(npz_reader, "MAX_GIB", 1e-6)
     with pytest.raises(TwopflError, match="over the limit"):
         load(*npz())
 

@@ -107,7 +107,7 @@ def test_scrambling_the_hidden_labels_leaves_the_model_identical(run, monkeypatc
     labels[hidden] = np.random.default_rng(0).integers(10, size=len(hidden))
     scrambled = replace(dataset, train=Labelled(dataset.train.images, labels))
     monkeypatch.setattr(simulation, "cached_dataset", lambda *_: scrambled)
-    monkeypatch.setattr(simulation, "_shares", lambda *_: shares)
+    monkeypatch.setattr(simulation, "_shares", lambda *_: [(share, hidden[:0]) for share in shares])
 
     blind = run(*words)
     assert blind.model == honest.model
@@ -195,9 +195,9 @@ def test_running_out_of_gpu_memory_names_the_setting(run, monkeypatch):
 def test_every_round_is_validated_on_the_same_images(run, monkeypatch):
     judged, conclude = [], Steering.conclude
 
-    def note(self, number, tally):
+    def note(self, number, phi, tally):
         judged.append(tally.held_out)
-        conclude(self, number, tally)
+        conclude(self, number, phi, tally)
 
     monkeypatch.setattr(Steering, "conclude", note)
     run("participation=0.3", "rounds=[3,2,1]")

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data.images import Images
+from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.data.partition import partition, type_counts
 from twopfl_flwr.errors import TwopflError
 
@@ -99,7 +99,8 @@ def test_an_impossible_split_is_explained(changes, message):
 @given(st.lists(st.integers(0, 4), max_size=60), st.floats(0, 0.5))
 def test_holding_out_leaves_every_class_a_label(labels, share):
     labels = np.array(labels, np.int64)
-    site = Site("site", 5, Images.of(np.zeros((len(labels), 1, 1), np.uint8)), labels)
+    train = Labelled(Images.of(np.zeros((len(labels), 1, 1), np.uint8)), labels)
+    site = Site("site", Dataset(tuple("abcde"), train, None, None))
     held_out = site.held_out(share)
     assert len(set(held_out)) == len(held_out) <= round(share * len(labels))
     assert set(np.delete(labels, held_out)) == set(labels)

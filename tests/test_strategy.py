@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twopfl_flwr.config.compose import compose
+from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.local_grid import LocalGrid
-from twopfl_flwr.run.display import show_log
 from twopfl_flwr.strategy.anchors import Anchors
 from twopfl_flwr.strategy.averaging import Average, label_worth
 from twopfl_flwr.strategy.exchange import exchange
 from twopfl_flwr.strategy.plan import plan_rounds
-from twopfl_flwr.strategy.steering import Steering
+from twopfl_flwr.strategy.steering import Course, Steering
 from twopfl_flwr.strategy.tally import Tally
-from twopfl_flwr.strategy.thresholds import Thresholds
+from twopfl_flwr.strategy.thresholds import Evidence, Thresholds
 
 
 @given(
@@ -96,8 +96,9 @@ def evidence(right_by_class, images=400, unlabelled_bin=19):
 
 
 def tuned(tally):
-    thresholds = Thresholds(compose([]).threshold, len(tally.held_out_confidence))
-    thresholds.observe(tally)
+    seen = Evidence()
+    seen.observe(tally)
+    thresholds = Thresholds(compose([]).threshold, len(tally.held_out_confidence), seen)
     return thresholds.choose("tuned", 0).by_class
 
 
@@ -122,12 +123,14 @@ def test_phi_stays_in_its_range(right, images, unlabelled_bin):
 
 def steer(accuracies, *words):
     """Play a job in which the models of rounds 1, 2, … score `accuracies` on held-out labels."""
-    steering, phis, number = Steering(compose(words), 1, 100), [], 1
+    steering, phis, number = Steering(compose(words), 1, Course(labelled=100)), [], 1
     while number <= len(steering.plan):
         phi, _ = steering.begin(number)
         phis.append(phi and phi.mean)
         validated = steering.can_validate(number)
-        steering.conclude(number, evidence([accuracies[number - 2]]) if validated else Tally(1))
+        steering.conclude(
+            number, phi, evidence([accuracies[number - 2]]) if validated else Tally(1)
+        )
         number += 1
     return phis, [turn.stage for turn in steering.plan]
 
@@ -149,7 +152,7 @@ def test_patience_ends_a_phase_that_has_levelled_off():
 
 def test_anchors_follow_the_counts_or_else_the_shares_given():
     def anchors(*words):
-        kept = Anchors(compose(words))
+        kept = Anchors(compose(words), {})
         kept.observe("a", [[80, 10], [10, 0]])
         kept.observe("b", [[0, 200], [100, 0]])
         return kept.by_client()
@@ -164,7 +167,7 @@ def test_anchors_follow_the_counts_or_else_the_shares_given():
 
 def test_backing_off_never_lowers_phi():
     settings = compose(["threshold.schedule=fixed", "threshold.value=0.95"])
-    assert Thresholds(settings.threshold, 1).strictest().by_class == [0.95]
+    assert Thresholds(settings.threshold, 1, Evidence()).strictest().by_class == [0.95]
 
 
 def test_the_local_grid_lets_go_of_replies_as_they_are_read():
@@ -180,7 +183,7 @@ def test_the_local_grid_lets_go_of_replies_as_they_are_read():
 
     grid, first_half_read = LocalGrid(app, nodes=100, workers=2), threading.Event()
     messages = [Message(RecordDict(), node, "query") for node in grid.get_node_ids()]
-    for position, _ in enumerate(exchange(grid, messages, timeout=60)):
+    for position, _ in enumerate(exchange(grid, messages, 60, lambda *_: None)):
         if position == 49:
             most = len(alive)
             first_half_read.set()

@@ -1,32 +1,47 @@
 """The ClientApp, the same for every type of client and every engine."""
 
-from collections.abc import Callable
+import logging
 
-from flwr.app import Context, Error, Message, RecordDict
+from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
-from twopfl_flwr.client import handlers
-from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import REFUSED
+from twopfl_flwr.client.node import Node, is_deployed
+from twopfl_flwr.console import show_log
+from twopfl_flwr.errors import DeviceError, TwopflError
+from twopfl_flwr.messages import Failure
 
+log = logging.getLogger(__name__)
 app = ClientApp()
 
 
 @app.query()
-def describe(message: Message, context: Context) -> Message:
-    return _answer(handlers.describe, message, context)
-
-
 @app.train()
 @app.evaluate()
-def work(message: Message, context: Context) -> Message:
-    return _answer(handlers.work, message, context)
-
-
-def _answer(
-    handler: Callable[[RecordDict, Context], RecordDict], message: Message, context: Context
-) -> Message:
+def answer(message: Message, context: Context) -> Message:
+    if is_deployed(context):
+        return Message(_discreetly(message, context), reply_to=message)
     try:
-        return Message(handler(message.content, context), reply_to=message)
+        return Message(_handle(message, context), reply_to=message)
     except TwopflError as error:
-        return Message(Error(REFUSED, str(error)), reply_to=message)
+        return Message(Error(Failure.EXPLAINED, str(error)), reply_to=message)
+
+
+def _discreetly(message: Message, context: Context) -> RecordDict | Error:
+    """Flower would send an exception's text, which may name a patient. It stays in our log."""
+    show_log()
+    try:
+        return _handle(message, context)
+    except TwopflError as error:
+        log.error("%s", error)
+        return Error(Failure.DEVICE if isinstance(error, DeviceError) else Failure.DATA)
+    except Exception:
+        log.exception("This site could not answer")
+        return Error(Failure.UNEXPECTED)
+
+
+def _handle(message: Message, context: Context) -> RecordDict:
+    # Imported here, so that the text of a failed import stays at the site too.
+    from twopfl_flwr.client import handlers
+
+    asked = message.metadata.message_type == MessageType.QUERY
+    return (handlers.describe if asked else handlers.work)(message.content, Node.of(context))

@@ -1,6 +1,7 @@
 """Everything that crosses the wire: one typed JSON body and, sometimes, one vector of weights."""
 
-from typing import Annotated, Self
+from enum import IntEnum
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -21,8 +22,18 @@ Weights = NDArray[np.float32]
 # Counts of images by predicted class, then by confidence in this many equal steps from 0 to 1.
 CONFIDENCE_BINS = 20
 Histogram = list[list[Count]]
-# The code of an error reply whose reason was written for the user.
-REFUSED = 100
+Confusion = list[list[Count]]  # Images by true class, then by predicted class.
+# One folder name that is not hidden, as the server must not choose a path on a site.
+RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
+
+
+class Failure(IntEnum):
+    """The codes of error replies. A deployed site sends the code alone, without any text."""
+
+    EXPLAINED = 100  # Its reason was written for the user.
+    DATA = 101
+    DEVICE = 102
+    UNEXPECTED = 103
 
 
 class Body(Frozen):
@@ -55,15 +66,25 @@ class Request(Body):
     settings: Settings
 
 
+class OtherClasses(Body):
+    """In place of a `Profile`: how many of a site's class names were not declared."""
+
+    count: PositiveCount
+
+
 class Profile(Body):
     """What a client holds."""
 
-    name: str
-    federation_size: PositiveCount
+    name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,255}$")]
     labels_by_class: list[Count]
     held_out: Count
     unlabelled: Count
-    device: str
+    scored_on: Count  # Labelled images that it never trains on.
+    validated_on: Count  # Its own validation split.
+    channels: Literal[1, 3]
+    # Only simulated clients give these two.
+    federation_size: PositiveCount | None = None
+    device: str | None = None
 
     @property
     def labelled(self) -> int:
@@ -86,11 +107,19 @@ class Task(Request):
     """Sent with the global model: report on it and, if `training` is set, train it."""
 
     round: PositiveCount
-    validate_model: bool  # The model has not seen the held-out labels, so they can judge it.
-    hold_out: bool  # Keep them out of this round's training too.
-    anchor: list[Amount] | None  # The class totals that its pseudo-labels should stay near.
-    survey: list[Fraction] | None  # Count what the model would accept at these φ.
-    training: Training | None
+    # The model has not seen the held-out labels, so they can judge it.
+    validate_model: bool = False
+    hold_out: bool = False  # Keep them out of this round's training too.
+    anchor: list[Amount] | None = None  # The class totals that its pseudo-labels should stay near.
+    survey: list[Fraction] | None = None  # Count what the model would accept at these φ.
+    training: Training | None = None
+    # "accuracy" asks for a confusion matrix; "all", also for what AUC and calibration need.
+    score: Literal["accuracy", "all"] | None = None
+    keep_as: RunName | None = None  # This is the final model: keep it, under this name.
+
+    @property
+    def closing(self) -> bool:
+        return self.keep_as is not None
 
 
 class Acceptance(Frozen):
@@ -114,6 +143,23 @@ class Update(Frozen):
     images_trained: Count
 
 
+class Detail(Frozen):
+    """Sums, so that adding sites' together is exact."""
+
+    # By step of confidence: images, right answers, and the right answers that it promised.
+    images: list[Count]
+    correct: list[Count]
+    promised: list[Amount]
+    # By class: pairs of an image in it and one outside it; twice those that it ranks rightly.
+    pairs: list[Count]
+    ranked_twice: list[Count]
+
+
+class Scores(Frozen):
+    confusion: Confusion
+    detail: Detail | None = None
+
+
 class Report(Body):
     """The answer to a `Task`. It comes with new weights if `update` is set."""
 
@@ -122,4 +168,6 @@ class Report(Body):
     confidence: Histogram | None = None
     pseudo_labels: Acceptance | None = None
     survey: Acceptance | None = None
-    seconds: Annotated[dict[str, Amount], Field(max_length=8)]
+    test: Scores | None = None
+    val: Scores | None = None
+    seconds: Annotated[dict[str, Amount], Field(max_length=8)]  # Empty from a deployed site.

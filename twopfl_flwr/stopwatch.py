@@ -8,8 +8,8 @@ from contextlib import contextmanager
 class Stopwatch:
     """Counts the calling thread's processor time, so that sharing a core inflates nothing."""
 
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
+    def __init__(self, seconds: dict[str, float] | None = None) -> None:
+        self.seconds = {} if seconds is None else seconds
 
     def add(self, seconds: Mapping[str, float]) -> None:
         for activity, spent in seconds.items():

@@ -1,6 +1,9 @@
 root: ~/.cache/twopfl
 name: null
 size: null
+channels: null
+classes: null
+test: null
 rounds: [10, 7, 5]
 threshold_range: [0.5, 0.9]
 mirror: false

@@ -1,26 +1,117 @@
 """Answers the server's messages."""
 
 import gc
+import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import Context, RecordDict
+from flwr.app import RecordDict
 
+from twopfl_flwr.client.deployed import benchmark_site, own_site
+from twopfl_flwr.client.keepsakes import keep_advice, keep_model
+from twopfl_flwr.client.node import Node
 from twopfl_flwr.client.simulation import simulated_site
 from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.data.classes import UnknownClasses
+from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.pool import TrainerPool
-from twopfl_flwr.messages import Profile, Request, Task, to_record, weights_in
+from twopfl_flwr.messages import OtherClasses, Profile, Request, Task, to_record, weights_in
 
+log = logging.getLogger(__name__)
 _lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Equipment:
+    site: Site
+    mark: Marker | None
+    pool: TrainerPool
+    device: str
+
+
+def describe(content: RecordDict, node: Node) -> RecordDict:
+    settings = Request.unpack(content).settings
+    try:
+        equipment = _equip(settings, node)
+    except UnknownClasses as error:
+        if not node.deployed:
+            raise
+        log.error("%s", error)
+        return OtherClasses(count=error.count).pack()
+    site = equipment.site
+    profile = Profile(
+        name=node.name or site.name,
+        labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
+        held_out=len(site.held_out(settings.recipe.hold_out)),
+        unlabelled=len(site.unlabelled),
+        scored_on=len(site.exam(settings.recipe.hold_out)),
+        validated_on=len(site.data.val or ()),
+        channels=3 if site.images.shape[2] == 3 else 1,
+    )
+    if node.partition and not node.deployed:
+        profile = profile.but(federation_size=node.partition[1], device=equipment.device)
+    return profile.pack()
+
+
+def work(content: RecordDict, node: Node) -> RecordDict:
+    task = Task.unpack(content)
+    equipment = _equip(task.settings, node)
+    with devices.explained_memory_errors(), equipment.pool.lend() as trainer:
+        site = equipment.site
+        report, weights = perform(task, weights_in(content), site, equipment.mark, trainer)
+        if task.keep_as:
+            _keep(task.settings, task.keep_as, node, site, trainer.network)
+    if node.deployed:
+        log.info("Round %d: %s", task.round, "trained" if report.update else "checked the model")
+        report = report.but(seconds={})
+    return report.pack(None if weights is None else to_record(weights))
+
+
+def _keep(settings: Settings, run: str, node: Node, site: Site, network: Network) -> None:
+    if node.deployed:
+        folder = node.results / run
+        keep_model(folder, network, site)
+        log.info("The final model is in %s", folder)
+    else:
+        folder = Path(str(settings.out), "sites", site.name)
+    if settings.dataset.source == "sites":
+        keep_advice(folder, network, site, settings)
+
+
+def _equip(settings: Settings, node: Node) -> _Equipment:
+    """The node's data and trainers. Both are kept for the next message, but need not be."""
+    devices.prepare_thread(node.threads or settings.threads)
+    site, mark = _site(settings, node)
+    chosen = devices.select_devices(node.device or settings.device)
+    with devices.explained_memory_errors(), _lock:
+        pool = _cached_pool(
+            Blueprint(settings.model.name, site.images.shape, site.classes),
+            settings.recipe.optimiser,
+            settings.recipe.batch_size,
+            chosen,
+            node.workers,
+        )
+    return _Equipment(site, mark, pool, devices.describe(chosen))
+
+
+def _site(settings: Settings, node: Node) -> tuple[Site, Marker | None]:
+    if node.partition and not node.deployed:
+        return simulated_site(settings, *node.partition)
+    if not node.data or not node.name:
+        raise TwopflError("This node has no name or no data. Start it with `twopfl deploy site`.")
+    if node.partition:
+        return benchmark_site(node.data, *node.partition, settings), None
+    return own_site(node.name, node.data, settings), None
 
 
 @lru_cache(maxsize=1)
@@ -30,41 +121,3 @@ def _cached_pool(*arguments: Any) -> TrainerPool:
     if torch.cuda.is_initialized():
         gc.collect()
     return TrainerPool(*arguments)
-
-
-def describe(content: RecordDict, context: Context) -> RecordDict:
-    settings = Request.unpack(content).settings
-    with _equipped(settings, context) as (site, _, _):
-        return Profile(
-            name=site.name,
-            federation_size=int(context.node_config["num-partitions"]),
-            labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
-            held_out=len(site.held_out(settings.recipe.hold_out)),
-            unlabelled=len(site.unlabelled),
-            device=devices.describe(devices.select_devices(settings.device)),
-        ).pack()
-
-
-def work(content: RecordDict, context: Context) -> RecordDict:
-    task = Task.unpack(content)
-    with _equipped(task.settings, context) as (site, mark, pool), pool.lend() as trainer:
-        report, weights = perform(task, weights_in(content), site, mark, trainer)
-    return report.pack(None if weights is None else to_record(weights))
-
-
-@contextmanager
-def _equipped(settings: Settings, context: Context) -> Iterator[tuple[Site, Marker, TrainerPool]]:
-    """The node's data and trainers. Both are kept for the next message, but need not be."""
-    node = context.node_config
-    devices.prepare_thread(settings.threads)
-    site, mark = simulated_site(settings, int(node["partition-id"]), int(node["num-partitions"]))
-    with devices.explained_memory_errors():
-        with _lock:
-            pool = _cached_pool(
-                Blueprint(settings.model.name, site.images.shape, site.classes),
-                settings.recipe.optimiser,
-                settings.recipe.batch_size,
-                devices.select_devices(settings.device),
-                int(node.get("workers", 1)),
-            )
-        yield site, mark, pool

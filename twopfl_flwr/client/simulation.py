@@ -1,36 +1,66 @@
-"""Simulated sites: each node takes its share of a data set that this process loads once."""
+"""Simulated sites: each node takes its share of data that this process loads once."""
 
 import threading
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.config.schema import Protocol, Settings
-from twopfl_flwr.data.images import Dataset, Integers
-from twopfl_flwr.data.partition import Share, partition
-from twopfl_flwr.data.sources import cached_dataset
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers
+from twopfl_flwr.data.partition import Share, deal_alike, partition_groups
+from twopfl_flwr.data.sources import cached_dataset, cached_sites, with_validation
+from twopfl_flwr.errors import TwopflError
 
 _lock = threading.Lock()
 
 
-def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, Marker]:
+def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, Marker | None]:
     """The site, and apart from it the only holder of its hidden labels."""
-    protocol = settings.protocol.but(clients=clients)
+    if settings.dataset.source == "sites":
+        return _named_site(settings, index, clients), None
     with _lock:
         dataset = cached_dataset(settings.dataset, settings.search)
-        share = _shares(dataset, protocol, settings.seed)[index]
+        share, tests = _shares(dataset, settings.protocol.but(clients=clients), settings.seed)[
+            index
+        ]
     own = dataset.train[np.concatenate([share.labelled, share.unlabelled])]
     known = len(own) if settings.method.reveal_labels else len(share.labelled)
-    hidden = own.labels[known:]
+    hidden, shown = own.labels[known:], own.labels.copy()
+    shown[known:] = UNLABELLED
 
     def mark(positions: Integers, guesses: Integers) -> int:
         return int((hidden[positions] == guesses).sum())
 
-    site = Site(f"client-{index:04}", len(dataset.classes), own.images, own.labels[:known].copy())
-    return site, mark
+    test = dataset.test and dataset.test[tests]
+    site = Site.of(
+        partition_name(index), Dataset(dataset.classes, replace(own, labels=shown), None, test)
+    )
+    return site, None if (own.labels == UNLABELLED).any() else mark
+
+
+def partition_name(index: int) -> str:
+    return f"client-{index:04}"
+
+
+def _named_site(settings: Settings, index: int, clients: int) -> Site:
+    with _lock:
+        members = cached_sites(settings.dataset).members
+    if clients != len(members):
+        raise TwopflError(
+            f"{settings.dataset.root} holds {len(members)} sites, but Flower started {clients} "
+            f"nodes. Add: --federation-config 'num-supernodes={len(members)}'"
+        )
+    name, data = list(members.items())[index]
+    return Site.of(name, with_validation(data) if settings.search else data)
 
 
 @lru_cache(maxsize=1)
-def _shares(dataset: Dataset, protocol: Protocol, seed: int) -> list[Share]:
-    return partition(dataset.train.labels, protocol, seed)
+def _shares(dataset: Dataset, protocol: Protocol, seed: int) -> list[tuple[Share, Integers]]:
+    """Each client's training images, and test images in the same mix of classes."""
+    shares = partition_groups(dataset.train, protocol, seed)
+    held = (dataset.train.labels[np.concatenate([s.labelled, s.unlabelled])] for s in shares)
+    counts = [np.bincount(own[own != UNLABELLED], minlength=len(dataset.classes)) for own in held]
+    test_labels = dataset.test.labels if dataset.test else dataset.train.labels[:0]
+    return list(zip(shares, deal_alike(test_labels, np.array(counts)), strict=True))

@@ -6,8 +6,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from twopfl_flwr.client.site import Marker, Site
-from twopfl_flwr.data.images import Integers
-from twopfl_flwr.learning import labelling
+from twopfl_flwr.data.images import Integers, Labelled
+from twopfl_flwr.learning import labelling, scoring
 from twopfl_flwr.learning.augment import Augmentation
 from twopfl_flwr.learning.batches import Lesson, batches, draw
 from twopfl_flwr.learning.network import Network
@@ -16,6 +16,7 @@ from twopfl_flwr.messages import (
     CONFIDENCE_BINS,
     Acceptance,
     Report,
+    Scores,
     Task,
     Training,
     Update,
@@ -33,23 +34,23 @@ _WARM_UP_STEPS = 20
 
 
 def perform(
-    task: Task, weights: Weights, site: Site, mark: Marker, trainer: Trainer
+    task: Task, weights: Weights, site: Site, mark: Marker | None, trainer: Trainer
 ) -> tuple[Report, Weights | None]:
     settings, network, clock = task.settings, trainer.network, Stopwatch()
     network.load(weights)
     held_out = site.held_out(settings.recipe.hold_out)
     with clock.timing("evaluation"):
         validation = _validate(task, site, held_out, network) if task.validate_model else None
+        exam, detailed = site.exam(settings.recipe.hold_out), task.score == "all"
+        test = _score(network, exam, detailed) if task.score else None
+        val = _score(network, site.data.val, False) if task.closing else None
 
     thresholds = task.training.thresholds if task.training else None
     probabilities = torch.empty(0, site.classes, device=network.device)
     with clock.timing("pseudo_labelling"):
         if len(site.unlabelled) and (thresholds or task.survey):
-            probabilities = labelling.class_probabilities(
-                network,
-                site.unlabelled,
-                settings.recipe.labelling,
-                task.anchor,
+            probabilities = labelling.refine(
+                *network.infer(site.unlabelled), settings.recipe.labelling, task.anchor
             )
         accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
         _, survey = _accept(probabilities, task.survey, mark)
@@ -57,7 +58,10 @@ def perform(
     update = trained = None
     if task.training:
         with clock.timing("training"):
-            true = np.setdiff1d(np.arange(len(site.labels)), held_out if task.hold_out else [])
+            holding = task.hold_out or site.data.test is None
+            withheld = site.with_their_groups(held_out) if holding else held_out[:0]
+            true = np.setdiff1d(np.arange(len(site.labels)), withheld)
+            accepted = np.setdiff1d(accepted, withheld - len(site.labels))
             if len(true) or len(accepted):
                 lesson = _lesson(task, task.training, site, true, accepted, probabilities)
                 update = _train(task, task.training, site.name, lesson, trainer)
@@ -70,9 +74,15 @@ def perform(
         else None,
         pseudo_labels=pseudo_labels,
         survey=survey,
+        test=test,
+        val=val,
         seconds=clock.seconds,
     )
     return report, trained
+
+
+def _score(network: Network, data: Labelled | None, detailed: bool) -> Scores | None:
+    return scoring.in_whole_numbers(scoring.score(network, data, detailed)) if data else None
 
 
 def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> Validation | None:
@@ -96,12 +106,12 @@ def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> V
 
 
 def _accept(
-    probabilities: Tensor, thresholds: list[float] | None, mark: Marker
+    probabilities: Tensor, thresholds: list[float] | None, mark: Marker | None
 ) -> tuple[Integers, Acceptance | None]:
     if thresholds is None or not len(probabilities):
         return np.empty(0, np.int64), None
     positions = np.flatnonzero(labelling.accept(probabilities, thresholds).cpu().numpy())
-    correct = mark(positions, probabilities.argmax(1).cpu().numpy()[positions])
+    correct = mark(positions, probabilities.argmax(1).cpu().numpy()[positions]) if mark else None
     return positions, Acceptance(
         unlabelled=len(probabilities), accepted=len(positions), correct=correct
     )

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +14,49 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.config import saved
+from twopfl_flwr.config.schema import Settings, user_path
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.layout import CONFIG
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout and a Flower bundle, beside it.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_PATH_KEYS = ("out", "deployment", "dataset.root", "dataset.test")
 
 
 def compose(words: Sequence[str]) -> Settings:
-    words = quote_paths(words)
-    for override in parse(words):
+    """With resume=true, what the words leave unsaid is as the run in `out` had it."""
+    words = quote_values(words)
+    overrides = parse(words)
+    for override in overrides:
         _check_names(override)
+    config = _compose(words)
+    if OmegaConf.select(config, "resume", throw_on_resolution_failure=False) is True and (
+        out := OmegaConf.select(config, "out", throw_on_resolution_failure=False)
+    ):
+        config = _over_saved(user_path(str(out)) / CONFIG, config, overrides)
+    return validate(config)
+
+
+def _compose(words: Sequence[str]) -> DictConfig:
     try:
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            return validate(hydra.compose("config", list(words)))
+            return hydra.compose("config", list(words))
     except HydraException as error:
         raise TwopflError(f"{_first_line(error)}. See docs/configuration.md.") from error
+
+
+def _over_saved(path: Path, given: DictConfig, overrides: Sequence[Override]) -> DictConfig:
+    if not path.exists():
+        return given
+    config = OmegaConf.create(saved.read(path).model_dump(mode="json"))
+    for override in overrides:
+        key = override.key_or_group
+        if (CONF_DIR / key).is_dir():
+            key += ".source" if key == "dataset" else ".name"
+        OmegaConf.update(config, key, OmegaConf.select(given, key), merge=False)
+    return config
 
 
 def split_words(line: str) -> list[str]:
@@ -38,16 +64,26 @@ def split_words(line: str) -> list[str]:
     return re.findall(r"""(?:"[^"]*"|'[^']*'|\[[^]]*\]|\S)+""", line)
 
 
-def quote_paths(words: Sequence[str]) -> list[str]:
-    """Hydra's grammar has no bare ~, accents or brackets, but paths do. A comma still sweeps."""
+def quote_values(words: Sequence[str]) -> list[str]:
+    """Hydra's grammar has no bare ~, accents or brackets, but paths and class names do.
+
+    A comma still sweeps over paths.
+    """
     quoted = []
     for word in words:
         key, _, value = word.partition("=")
-        if key in ("out", "dataset.root") and value not in ("", "null") and value[0] not in "'\"":
-            paths = (QuotedString(path, Quote.single).with_quotes() for path in value.split(","))
-            word = f"{key}={','.join(paths)}"
+        if key in _PATH_KEYS and value not in ("", "null") and value[0] not in "'\"":
+            word = f"{key}={_quote_each(value)}"
+        elif key == "dataset.classes" and (bare := re.fullmatch(r"""\[([^]'"]+)]""", value)):
+            word = f"{key}=[{_quote_each(bare[1], str.strip)}]"
         quoted.append(word)
     return quoted
+
+
+def _quote_each(values: str, tidy: Callable[[str], str] = str) -> str:
+    return ",".join(
+        QuotedString(tidy(one), Quote.single).with_quotes() for one in values.split(",")
+    )
 
 
 def parse(words: Sequence[str]) -> list[Override]:
@@ -79,7 +115,7 @@ def _check_names(override: Override) -> None:
             f"{override.input_line} lists several values. Sweep with `twopfl run -m`, "
             "or write a list in square brackets."
         )
-    if key.startswith(("rounds.", "threshold.range.")):
+    if key.startswith(("rounds.", "threshold.range.", "dataset.classes.")):
         raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
     if key.startswith(("hydra.", "hydra/")):
         return

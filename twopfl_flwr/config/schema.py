@@ -7,10 +7,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-MAX_CLIENTS = 10_000
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.names import identity
 
-Count = Annotated[int, Field(ge=0, strict=True)]
-PositiveCount = Annotated[int, Field(ge=1, strict=True)]
+MAX_CLIENTS = 10_000
+MAX_CLASSES = 1000
+
+# These say where and how patiently a job runs, not what it computes.
+OPERATIONAL = frozenset(
+    {"out", "resume", "engine", "deployment", "device", "workers", "threads"}
+    | {"timeout", "quorum", "grace", "wait"}
+)
+
+Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
+PositiveCount = Annotated[int, Field(ge=1, le=10**12, strict=True)]
 Amount = Annotated[float, Field(ge=0, le=1e9)]
 PositiveAmount = Annotated[float, Field(gt=0, le=1e9)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -36,10 +46,13 @@ class Frozen(BaseModel):
 
 
 class DatasetSettings(Frozen):
-    source: Literal["digits", "mnist", "fashion-mnist", "emnist", "medmnist", "files"]
+    source: Literal["digits", "mnist", "fashion-mnist", "emnist", "medmnist", "files", "sites"]
     root: str | None
     name: str | None
-    size: PositiveCount | None
+    size: Annotated[PositiveCount, Field(le=4096)] | None
+    channels: Literal[1, 3] | None
+    classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_CLASSES)] | None
+    test: str | None
     rounds: tuple[Count, Count, Count]
     threshold_range: Span
     mirror: bool | None
@@ -51,6 +64,20 @@ class DatasetSettings(Frozen):
         return user_path(str(self.root))
 
     @property
+    def is_own(self) -> bool:
+        """Whether it is the user's data, and not a public benchmark."""
+        return self.source in ("files", "sites")
+
+    def declared(self) -> tuple[tuple[str, ...], int]:
+        """The classes and the image size, which a deployed server has no data to learn from."""
+        if not self.classes or not self.size:
+            raise TwopflError(
+                "A deployment needs the classes and the image size. "
+                "Declare them, as in dataset.classes=[normal,pneumonia] dataset.size=64."
+            )
+        return self.classes, self.size
+
+    @property
     def mirrored(self) -> bool:
         if self.mirror is None:
             # Left and right tell organs apart, and a chest has its heart on one side.
@@ -59,12 +86,18 @@ class DatasetSettings(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.root:
+        if not self.root and self.source != "sites":
             raise ValueError(f"dataset={self.source} needs a path. Set dataset.root.")
         if self.source != "medmnist" and self.mirror is None:
             raise ValueError("Set dataset.mirror to true or false.")
-        if self.source != "medmnist" and self.size is not None:
+        if not self.is_own and self.source != "medmnist" and self.size is not None:
             raise ValueError(f"dataset={self.source} has one size. Leave dataset.size out.")
+        if not self.is_own and (self.classes or self.channels):
+            raise ValueError("dataset.classes and .channels are for dataset=files or sites only.")
+        if self.source != "sites" and self.test:
+            raise ValueError("dataset.test is for dataset=sites only. Leave it out.")
+        if self.classes and len(set(map(identity, self.classes)) - {""}) < len(self.classes):
+            raise ValueError("dataset.classes holds a name twice, or a blank. List each once.")
         if self.source not in ("emnist", "medmnist") and self.name is not None:
             raise ValueError("dataset.name picks within dataset=emnist or dataset=medmnist only.")
         return self
@@ -186,14 +219,19 @@ class Settings(Frozen):
     threshold: Threshold
     class_shares: Annotated[tuple[PositiveAmount, ...], Field(min_length=2)] | None
     participation: PositiveFraction
-    seed: Count
+    seed: Annotated[int, Field(ge=0, strict=True)]
     search: bool
     out: str | None
-    engine: Literal["local"]
+    resume: bool
+    engine: Literal["local", "simulation", "deployment"]
+    deployment: str
     device: str
     workers: PositiveCount | None
     threads: Annotated[PositiveCount, Field(le=1024)]
     timeout: PositiveAmount
+    quorum: PositiveCount | None
+    grace: Amount
+    wait: PositiveAmount
 
     @field_validator("device")
     @classmethod
@@ -208,6 +246,10 @@ class Settings(Frozen):
     def _check(self) -> Self:
         if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
             raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        if self.resume and not self.out:
+            raise ValueError("resume=true needs the run's folder. Set out=.")
+        if self.engine == "deployment" and self.dataset.source == "files":
+            raise ValueError("In a deployment each site names its own data. Use dataset=sites.")
         if self.patience and not any(self.rounds[1:]):
             raise ValueError(
                 "patience cannot shorten a job's last phase. Add a later one to rounds."

@@ -1,12 +1,16 @@
 """Images in memory."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]  # image, height, width, channel
 Integers = NDArray[np.int64]
+UNLABELLED = -1
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
@@ -15,38 +19,73 @@ class Images:
 
     _pixels: Pixels
     _rows: Integers
+    _channels: int
+    _files: Sequence[str] | None
 
     @classmethod
-    def of(cls, pixels: Pixels) -> "Images":
-        with_channels = pixels[..., None] if pixels.ndim == 3 else pixels
-        return cls(np.ascontiguousarray(with_channels), np.arange(len(pixels)))
+    def of(cls, pixels: Pixels, files: Sequence[str] | None = None) -> "Images":
+        pixels = np.ascontiguousarray(pixels[..., None] if pixels.ndim == 3 else pixels)
+        return cls(pixels, np.arange(len(pixels)), pixels.shape[3], files)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, positions: Integers | slice) -> "Images":
-        return Images(self._pixels, self._rows[positions])
+        return replace(self, _rows=self._rows[positions])
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Height, width and channels."""
-        _, height, width, channels = self._pixels.shape
-        return height, width, channels
+        _, height, width, _ = self._pixels.shape
+        return height, width, self._channels
+
+    def with_channels(self, channels: int) -> "Images":
+        return replace(self, _channels=channels)
 
     def pixels(self) -> Pixels:
-        return self._pixels.take(self._rows, axis=0)
+        pixels = self._pixels.take(self._rows, axis=0)
+        if pixels.shape[3] == self._channels:
+            return pixels
+        if self._channels == 3:
+            return pixels.repeat(3, axis=3)
+        grey: Pixels = np.rint(pixels @ _LUMA).astype(np.uint8)
+        return grey[..., None]
+
+    def save(self, path: Path) -> None:
+        """As an .npy file, without a second copy in memory."""
+        path.unlink(missing_ok=True)
+        with path.open("wb") as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (len(self), *self.shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for start in range(0, len(self), 256):
+                file.write(self[start : start + 256].pixels().tobytes())
+
+    def names(self) -> list[str]:
+        """Each image's file or, if it came in an array, its row."""
+        return [self._files[row] if self._files else str(row) for row in self._rows.tolist()]
 
 
 @dataclass(frozen=True)
 class Labelled:
     images: Images
-    labels: Integers
+    labels: Integers  # Class numbers, or UNLABELLED.
+    groups: Integers | None = None  # Images that share a number stay on one side of every split.
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, positions: Integers | slice) -> "Labelled":
-        return Labelled(self.images[positions], self.labels[positions])
+        groups = None if self.groups is None else self.groups[positions]
+        return Labelled(self.images[positions], self.labels[positions], groups)
+
+    def grouping(self) -> tuple[Integers, Integers]:
+        """Each image's group, from 0 up, and each group's label: the highest in it."""
+        if self.groups is None:
+            return np.arange(len(self)), self.labels
+        distinct, members = np.unique(self.groups, return_inverse=True)
+        labels = np.full(len(distinct), UNLABELLED)
+        np.maximum.at(labels, members, self.labels)
+        return members, labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +93,24 @@ class Dataset:
     classes: tuple[str, ...]
     train: Labelled
     val: Labelled | None
-    test: Labelled
+    test: Labelled | None
+    folder: Path | None = None  # Where the image files are, if it came from files.
+
+    @property
+    def splits(self) -> dict[str, Labelled]:
+        parts = {"train": self.train, "val": self.val, "test": self.test}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def with_splits(self, splits: dict[str, Labelled]) -> "Dataset":
+        return replace(self, train=splits["train"], val=splits.get("val"), test=splits.get("test"))
+
+    def with_channels(self, channels: int) -> "Dataset":
+        return self.with_splits(
+            {
+                name: replace(part, images=part.images.with_channels(channels))
+                for name, part in self.splits.items()
+            }
+        )
 
 
 def rank_in_class(labels: Integers) -> Integers:
@@ -67,6 +123,10 @@ def rank_in_class(labels: Integers) -> Integers:
 
 
 def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
-    """Set aside every `step`-th image of each class. No seed is involved, so runs compare."""
-    aside = rank_in_class(data.labels) % step == step - 1
-    return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside)]
+    """Set aside every `step`-th image, or group, of each class. With no seed, runs compare.
+
+    Unlabelled images of a group that is set aside end up on neither side.
+    """
+    members, labels = data.grouping()
+    aside = ((rank_in_class(labels) % step == step - 1) & (labels != UNLABELLED))[members]
+    return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside & (data.labels != UNLABELLED))]

@@ -8,49 +8,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twopfl_flwr.data.images import Dataset, Images, Integers, Labelled
+from twopfl_flwr.data.cache import MAX_GIB
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
 from twopfl_flwr.errors import TwopflError
 
-MAX_UNPACKED_GIB = 32
-MAX_CLASSES = 1000
 _SPLITS = ("train", "val", "test")
-_LAYOUT = (
-    "train_images, train_labels, test_images, test_labels and optionally val_images, val_labels"
-)
+_LAYOUT = "train_images and train_labels, and may hold the same for val and test"
 
 
 def read_npz(path: Path) -> Dataset:
     arrays = _unpack(path)
-    has_val = any(arrays[name].size for name in arrays if name.startswith("val_"))
-    splits = {split: _split(path, arrays, split) for split in _SPLITS if split != "val" or has_val}
+    given = {name.partition("_")[0] for name, array in arrays.items() if array.size} or {"train"}
+    splits = {split: _split(path, arrays, split) for split in _SPLITS if split in given}
     if len({part.images.shape for part in splits.values()}) > 1:
         shapes = ", ".join(f"{split} {part.images.shape}" for split, part in splits.items())
         raise TwopflError(f"{path}: image shapes differ ({shapes}). Resize them to one shape.")
 
-    values = np.unique(np.concatenate([part.labels for part in splits.values()]))
-    if not 2 <= len(values) <= MAX_CLASSES:
-        raise TwopflError(
-            f"{path} has {len(values)} distinct labels. Give it 2 to {MAX_CLASSES} classes."
-        )
-    numbered = {
-        split: Labelled(part.images, np.searchsorted(values, part.labels))
-        for split, part in splits.items()
-    }
+    values = np.unique(np.concatenate([[UNLABELLED], *(part.labels for part in splits.values())]))
+    for split, part in splits.items():
+        numbered = Labelled(part.images, np.searchsorted(values, part.labels) - 1)
+        labelled = np.flatnonzero(part.labels != UNLABELLED)
+        splits[split] = numbered if split == "train" else numbered[labelled]
+    train = splits.get("train", next(iter(splits.values()))[:0])
     return Dataset(
-        tuple(map(str, values)), numbered["train"], numbered.get("val"), numbered["test"]
+        tuple(map(str, values[1:])), train, splits.get("val") or None, splits.get("test") or None
     )
 
 
 def _unpack(path: Path) -> dict[str, NDArray[Any]]:
     if not path.is_file():
-        raise TwopflError(f"There is no file {path}. Set dataset.root to an .npz file.")
+        raise TwopflError(f"There is no file {path}. Give an .npz file or a folder.")
     wanted = {f"{split}_{kind}" for split in _SPLITS for kind in ("images", "labels")}
     try:
         with zipfile.ZipFile(path) as archive:
             gib = sum(entry.file_size for entry in archive.infolist()) / 2**30
-        if gib > MAX_UNPACKED_GIB:
+        if gib > MAX_GIB:
             raise TwopflError(
-                f"{path} unpacks to {gib:.0f} GiB, over the limit of {MAX_UNPACKED_GIB} GiB. "
+                f"{path} unpacks to {gib:.0f} GiB, over the limit of {MAX_GIB} GiB. "
                 "Use fewer or smaller images."
             )
         with np.load(path, allow_pickle=False) as file:
@@ -66,7 +60,7 @@ def _split(path: Path, arrays: dict[str, NDArray[Any]], split: str) -> Labelled:
     for name in (f"{split}_images", f"{split}_labels"):
         if name not in arrays or arrays[name].size == 0:
             raise TwopflError(f"{path}: {name} is missing or empty. It must hold {_LAYOUT}.")
-    images = _images(f"{path}: {split}_images", arrays[f"{split}_images"])
+    images = as_images(f"{path}: {split}_images", arrays[f"{split}_images"])
     labels = _labels(f"{path}: {split}_labels", arrays[f"{split}_labels"])
     if len(images) != len(labels):
         raise TwopflError(
@@ -76,7 +70,7 @@ def _split(path: Path, arrays: dict[str, NDArray[Any]], split: str) -> Labelled:
     return Labelled(images, labels)
 
 
-def _images(where: str, pixels: NDArray[Any]) -> Images:
+def as_images(where: str, pixels: NDArray[Any]) -> Images:
     if pixels.ndim != 3 and not (pixels.ndim == 4 and pixels.shape[3] in (1, 3)):
         raise TwopflError(
             f"{where} has shape {pixels.shape}. Save 2D images as (n, height, width) or "
@@ -93,6 +87,8 @@ def _labels(where: str, labels: NDArray[Any]) -> Integers:
             f"{where} has shape {labels.shape}. Save one class number an image, as (n,) or "
             "(n, 1); multi-label data is not supported."
         )
-    if labels.dtype.kind not in "biuf" or not np.all((labels >= 0) & (labels == labels // 1)):
-        raise TwopflError(f"{where} must hold whole numbers from 0 up. Number the classes.")
+    if labels.dtype.kind not in "biuf" or not np.all(
+        (labels >= UNLABELLED) & (labels == labels // 1)
+    ):
+        raise TwopflError(f"{where} must hold whole numbers: classes from 0 up, and -1 for none.")
     return labels.reshape(-1).astype(np.int64)

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import Protocol
-from twopfl_flwr.data.images import Integers
+from twopfl_flwr.data.images import UNLABELLED, Integers, Labelled, rank_in_class
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.seeding import generator
 
@@ -31,8 +31,42 @@ def type_counts(mix: tuple[float, float, float], clients: int) -> tuple[int, int
     return first, second, third
 
 
+def partition_groups(data: Labelled, protocol: Protocol, seed: int) -> list[Share]:
+    """Deal whole groups, so that a patient's images are all at one client."""
+    if data.groups is None:
+        return partition(data.labels, protocol, seed)
+    members, labels = data.grouping()
+    if protocol.labels and protocol.labels > 1:
+        protocol = protocol.but(labels=max(2, round(protocol.labels * len(labels) / len(data))))
+    order = np.argsort(members, kind="stable")
+    images = np.split(order, np.cumsum(np.bincount(members))[:-1])
+    shares = []
+    for share in partition(labels, protocol, seed):
+        shown, hidden = (
+            np.concatenate([order[:0], *(images[group] for group in groups)])
+            for groups in (share.labelled, share.unlabelled)
+        )
+        known = data.labels[shown] != UNLABELLED
+        shares.append(Share(shown[known], np.concatenate([shown[~known], hidden])))
+    return shares
+
+
+def deal_alike(labels: Integers, counts: Integers) -> list[Integers]:
+    """Deal each class of a test set in proportion to the clients' `counts` of it."""
+    owners = np.full(len(labels), len(counts))
+    ranks = rank_in_class(labels)
+    for label in np.intersect1d(labels, np.flatnonzero(counts.sum(0))):
+        members = np.flatnonzero(labels == label)
+        ends = np.cumsum(counts[:, label]) / counts[:, label].sum()
+        owners[members] = np.searchsorted(ends, (ranks[members] + 0.5) / len(members))
+    return _hands(np.arange(len(labels)), owners, len(counts) + 1)[:-1]
+
+
 def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
-    """Give every image to exactly one client, and every client at least one image."""
+    """Give every image to exactly one client, and every client at least one image.
+
+    If some images have no label to begin with, the others are the pool.
+    """
     if protocol.clients > len(labels):
         raise TwopflError(
             f"{len(labels)} training images cannot go round {protocol.clients} clients. "
@@ -44,20 +78,31 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
 
     def deal(positions: Integers, hands: int) -> list[Integers]:
         owners = _dirichlet_owners(labels[positions], hands, protocol.alpha, rng)
-        ends = np.cumsum(np.bincount(owners, minlength=hands))
-        return np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
+        return _hands(positions, owners, hands)
 
-    if protocol.labels is None:
+    shuffled = shuffled[np.argsort(labels[shuffled] == UNLABELLED, kind="stable")]
+    given = int((labels != UNLABELLED).sum())
+    if protocol.labels is None and given == len(labels):
         known = [1.0] * first + [protocol.partial] * second + [0.0] * third
         return [
             Share(*np.split(hand, [max(1, round(share * len(hand))) if share else 0]))
             for hand, share in zip(deal(shuffled, protocol.clients), known, strict=True)
         ]
 
-    pool = round(protocol.labels * (len(labels) if protocol.labels <= 1 else 1))
+    wanted = protocol.labels
+    pool = given if wanted is None else round(wanted * (len(labels) if wanted <= 1 else 1))
+    if given < min(pool, len(labels)):
+        raise TwopflError(
+            f"protocol.labels asks for {pool} labels, but the training set has {given}. "
+            "Lower it, or set protocol.labels=null to use them all."
+        )
     # With fewer labels than labelled clients, those left without become Type III.
     labelled = min(pool, first + second)
     first = min(first, labelled)
+    if wanted is None:
+        # A few images without a label do not go round, so fewer clients get any.
+        first = max(first, protocol.clients - (len(labels) - pool))
+        labelled = max(labelled, first)
     others = protocol.clients - first
     _check_pool(pool, len(labels), others)
     nothing = shuffled[:0]
@@ -69,6 +114,11 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
             strict=True,
         )
     ]
+
+
+def _hands(positions: Integers, owners: Integers, hands: int) -> list[Integers]:
+    ends = np.cumsum(np.bincount(owners, minlength=hands))
+    return np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
 
 
 def _check_pool(pool: int, images: int, unlabelled_clients: int) -> None:

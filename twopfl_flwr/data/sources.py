@@ -1,154 +1,63 @@
-"""The data sets that `dataset=` can name. Each loader imports its own slow library."""
+"""Loads what `dataset=` names, once for the server and all the clients in a process."""
 
-import http.client
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from twopfl_flwr.config.schema import DatasetSettings
-from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
-from twopfl_flwr.data.npz import read_npz
+from twopfl_flwr.data import public
+from twopfl_flwr.data.classes import check_count, renumber
+from twopfl_flwr.data.files import read_all
+from twopfl_flwr.data.images import UNLABELLED, Dataset, split_every
+from twopfl_flwr.data.sites import Sites, check_trainable, read_sites
 from twopfl_flwr.errors import TwopflError
 
 log = logging.getLogger(__name__)
-_DOWNLOAD_ERRORS = (OSError, RuntimeError, http.client.HTTPException)
 
 
 def load_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    """Read the data afresh. With `search`, one without a validation split is given one."""
+    """Read the data afresh. Under dataset=sites, this returns the server's part of it."""
     cached_dataset.cache_clear()
+    cached_sites.cache_clear()
+    if settings.source == "sites":
+        return cached_sites(settings).server
     return cached_dataset(settings, search)
 
 
 @lru_cache(maxsize=1)
 def cached_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    dataset = _LOADERS[settings.source](settings)
-    if search and dataset.val is None:
-        train, val = split_every(10, dataset.train)
-        return replace(dataset, train=train, val=val if len(val) else None)
-    return dataset
+    loader = _files if settings.source == "files" else public.LOADERS[settings.source]
+    dataset = loader(settings)
+    return with_validation(dataset) if search else dataset
 
 
-def _digits(settings: DatasetSettings) -> Dataset:
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
-    train, test = split_every(5, Labelled(Images.of(pixels), digits.target))
-    return Dataset(tuple("0123456789"), train, None, test)
+@lru_cache(maxsize=1)
+def cached_sites(settings: DatasetSettings) -> Sites:
+    return read_sites(settings)
 
 
-def _mnist(settings: DatasetSettings) -> Dataset:
-    from torchvision.datasets import MNIST
-
-    return replace(_idx_files(MNIST, settings.path), classes=tuple("0123456789"))
-
-
-def _fashion_mnist(settings: DatasetSettings) -> Dataset:
-    from torchvision.datasets import FashionMNIST
-
-    return _idx_files(FashionMNIST, settings.path)
+def with_validation(dataset: Dataset) -> Dataset:
+    if dataset.val:
+        return dataset
+    train, val = split_every(10, dataset.train)
+    return replace(dataset, train=train, val=val or None)
 
 
-def _emnist(settings: DatasetSettings) -> Dataset:
-    from torchvision.datasets import EMNIST
-
-    if settings.name not in EMNIST.splits:
-        raise TwopflError(
-            f"EMNIST has no split {settings.name!r}. "
-            f"Set dataset.name to one of: {', '.join(EMNIST.splits)}."
-        )
-    # EMNIST stores its images transposed, and numbers `letters` from 1.
-    first_label = int(settings.name == "letters")
-    return _idx_files(
-        EMNIST, settings.path, transposed=True, first_label=first_label, split=settings.name
-    )
-
-
-def _idx_files(
-    reader: Any, root: Path, transposed: bool = False, first_label: int = 0, **options: Any
-) -> Dataset:
-    raw = root / reader.__name__ / "raw"
-    if "split" in options:
-        files = f"the emnist-{options['split']}-* files of {reader.url}"
-    else:
-        files = f"{', '.join(name for name, _ in reader.resources)} from {reader.mirrors[0]}"
-    remedy = f"Put {files}, unpacked, in {raw}."
-
-    class Downloading(reader):  # type: ignore[misc]
-        raw_folder = str(raw)
-
-        def download(self) -> None:
-            if self._check_exists():
-                return
-            log.info("Downloading %s to %s", reader.__name__, raw)
-            try:
-                super().download()
-            except _DOWNLOAD_ERRORS as error:
-                raise TwopflError(f"Could not download {reader.__name__}. {remedy}") from error
-
-    parts = []
-    for train in (True, False):
-        try:
-            part = Downloading(root, train=train, download=True, **options)
-            pixels, labels = part.data.numpy(), part.targets.numpy() - first_label
-            classes = tuple(part.classes[first_label:])
-            if len(pixels) != len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
-                raise ValueError("the labels do not fit the images")
-        except (AssertionError, KeyError, OSError, RuntimeError, TypeError, ValueError) as error:
-            raise TwopflError(f"A file in {raw} is damaged. {remedy}") from error
-        parts.append(Labelled(Images.of(pixels.swapaxes(1, 2) if transposed else pixels), labels))
-    return Dataset(classes, parts[0], None, parts[1])
-
-
-def _medmnist(settings: DatasetSettings) -> Dataset:
-    from medmnist import INFO
-    from torchvision.datasets.utils import check_integrity, download_url
-
-    name = str(settings.name).lower()
-    usable = [key for key in INFO if "3d" not in key and "multi-label" not in INFO[key]["task"]]
-    if name not in usable:
-        fault = "unknown" if name not in INFO else "3D" if "3d" in name else "multi-label"
-        raise TwopflError(
-            f"The MedMNIST subset {settings.name!r} is {fault}. "
-            f"Set dataset.name to a single-label 2D subset: {', '.join(usable)}."
-        )
-    info = INFO[name]
-    suffix = "" if settings.size == 28 else f"_{settings.size}"
-    if f"url{suffix}" not in info:
-        raise TwopflError(f"MedMNIST has no dataset.size={settings.size}. Use 28, 64, 128 or 224.")
-
-    # medmnist's data set classes would fetch a damaged file again over the user's copy.
-    path = settings.path / f"{name}{suffix}.npz"
-    url, md5 = info[f"url{suffix}"], info[f"MD5{suffix}"]
-    remedy = f"Put {path.name} from {url} in {path.parent}."
-    if not path.exists():
-        log.info("Downloading %s to %s", path.name, path.parent)
-        partial = path.with_suffix(".part")
-        try:
-            download_url(url, path.parent, partial.name, md5)
-        except _DOWNLOAD_ERRORS as error:
-            raise TwopflError(f"Could not download {path.name}. {remedy}") from error
-        partial.replace(path)
-    elif not check_integrity(path, md5):
-        raise TwopflError(
-            f"{path} is damaged, or is not MedMNIST's own file. {remedy} "
-            "For a file of your own, use dataset=files."
-        )
-    dataset = read_npz(path)
-    return replace(dataset, classes=tuple(info["label"][value] for value in dataset.classes))
-
-
-_LOADERS: dict[str, Callable[[DatasetSettings], Dataset]] = {
-    "digits": _digits,
-    "mnist": _mnist,
-    "fashion-mnist": _fashion_mnist,
-    "emnist": _emnist,
-    "medmnist": _medmnist,
-    "files": lambda settings: read_npz(settings.path),
-}
+def _files(settings: DatasetSettings) -> Dataset:
+    path = settings.path
+    (dataset,) = read_all([path], settings.size)
+    dataset = renumber(dataset, settings.classes or dataset.classes, path)
+    check_count(dataset.classes, path)
+    check_trainable(dataset, path)
+    if (dataset.train.labels == UNLABELLED).all():
+        raise TwopflError(f"No training image in {path} has a label. Label some of each class.")
+    if dataset.test is None:
+        train, test = split_every(5, dataset.train)
+        if not len(test):
+            raise TwopflError(
+                f"{path} has no test set, and too few labels to set a fifth aside. "
+                "Label at least five images, or groups, of a class."
+            )
+        log.info("%s has no test set, so %d labelled images are set aside as one", path, len(test))
+        dataset = replace(dataset, train=train, test=test)
+    return dataset.with_channels(settings.channels or dataset.train.images.shape[2])

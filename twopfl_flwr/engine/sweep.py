@@ -13,17 +13,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from omegaconf import DictConfig
 
-from twopfl_flwr.config.compose import CONF_DIR, compose, parse, quote_paths, validate
-from twopfl_flwr.config.schema import Settings, user_path
+from twopfl_flwr.config.compose import CONF_DIR, compose, parse, quote_values, validate
+from twopfl_flwr.config.schema import OPERATIONAL, Settings, user_path
+from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.run.folder import CONFIG, MODEL, RESULT, ROUNDS
-
-# These say where and how fast a job runs, not what it is.
-_NOT_IDENTITY = {"out", "device", "workers", "timeout"}
+from twopfl_flwr.layout import RESULT
 
 
 def sweep(words: Sequence[str]) -> None:
-    words = quote_paths(words)
+    words = quote_values(words)
     overrides = parse(words)
     if any(
         override.key_or_group == "out" and override.is_sweep_override() for override in overrides
@@ -78,22 +76,17 @@ def _run_job(parent: Path, swept: set[str], config: DictConfig) -> None:
 
 
 def run_once(parent: Path, label: str, settings: Settings) -> Path:
-    """Run a job in a folder of its own under `parent`, unless it has finished there before."""
+    """Run a job in a folder of its own under `parent`, or as much of it as is not yet done."""
     print(f"\n{label}", flush=True)
     folder = parent / _folder_name(label, settings)
     if (folder / RESULT).exists():
         print(f"Already finished: {folder}", flush=True)
         return folder
-
-    from twopfl_flwr.engine.local import run_locally
-
-    for unfinished in (CONFIG, ROUNDS, MODEL):
-        (folder / unfinished).unlink(missing_ok=True)
-    run_locally(settings.but(out=str(folder)))
+    launch(settings.but(out=str(folder), resume=True))
     return folder
 
 
 def _folder_name(label: str, settings: Settings) -> str:
-    digest = hashlib.sha256(settings.model_dump_json(exclude=_NOT_IDENTITY).encode()).hexdigest()
+    digest = hashlib.sha256(settings.model_dump_json(exclude=set(OPERATIONAL)).encode()).hexdigest()
     readable = re.sub(r"[^\w.=+-]+", "_", label)[:150]
     return f"{readable}-{digest[:8]}".lstrip("-")

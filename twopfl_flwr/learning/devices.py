@@ -1,7 +1,6 @@
 """Chooses devices, and prepares the process to compute on them."""
 
 import ctypes
-import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,8 @@ from functools import cache
 
 import torch
 
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import DeviceError
+from twopfl_flwr.host import cores
 
 _STREAMS_PER_GPU = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -23,7 +23,7 @@ def select_devices(setting: str) -> tuple[torch.device, ...]:
         return (torch.device("cpu"),)
     wanted = [int(setting[5:])] if ":" in setting else list(range(max(gpus, 1)))
     if max(wanted) >= gpus or not torch.cuda.is_available():
-        raise TwopflError(
+        raise DeviceError(
             f"device={setting} needs a GPU that PyTorch cannot see here. Use device=auto or "
             "device=cpu. Under `flwr run`, leave out :N, and set client-resources-num-gpus."
         )
@@ -41,8 +41,7 @@ def default_workers(devices: Sequence[torch.device], threads: int) -> int:
     """How many clients to train side by side."""
     if devices[0].type == "cuda":
         return _STREAMS_PER_GPU * len(devices)
-    cores = len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
-    return max(1, cores // threads)
+    return max(1, cores() // threads)
 
 
 def pixel_budget(device: torch.device) -> int:
@@ -72,7 +71,7 @@ def explained_memory_errors() -> Iterator[None]:
             "CUDA error: out of memory|STATUS_ALLOC_FAILED", str(error)
         ):
             raise
-        raise TwopflError(
+        raise DeviceError(
             "The GPU ran out of memory. Lower workers (clients trained side by side) or "
             "recipe.batch_size. Under `flwr run`, raise client-resources-num-gpus."
         ) from error

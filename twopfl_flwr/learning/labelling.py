@@ -7,8 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from twopfl_flwr.config.schema import Labelling
-from twopfl_flwr.data.images import Images
-from twopfl_flwr.learning.network import Network
 
 # Neighbours are sought within groups of this size, so that time grows with the images, not faster.
 _NEIGHBOURHOOD = 4096
@@ -19,10 +17,10 @@ _SHARE_ITERATIONS = 10
 _ANCHOR_ITERATIONS, _STIFFNESS = 30, 2
 
 
-def class_probabilities(
-    network: Network, images: Images, settings: Labelling, anchor: list[float] | None
+def refine(
+    logits: Tensor, features: Tensor, settings: Labelling, anchor: list[float] | None
 ) -> Tensor:
-    logits, features = network.infer(images)
+    """Class probabilities for all of a client's unlabelled images, which inform each other."""
     probabilities = logits.softmax(1)
     if anchor:
         probabilities = hold_class_totals(probabilities, logits.new_tensor(anchor))

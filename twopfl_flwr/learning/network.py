@@ -28,7 +28,7 @@ class Network:
         self.model = blueprint.build().to(device)
         self.parameters = list(self.model.parameters())
         statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        tensors = [*self.parameters, *statistics]
+        self._tensors = tensors = [*self.parameters, *statistics]
         self.flat = torch.zeros(span(tensors), device=device)
         for tensor, view in zip(tensors, views(self.flat, tensors), strict=True):
             tensor.data = view.copy_(tensor.detach())
@@ -38,6 +38,15 @@ class Network:
 
     def weights(self) -> NDArray[np.float32]:
         return self.flat.to("cpu", copy=True).numpy()
+
+    def variances(self) -> NDArray[np.bool_]:
+        """Which weights are running variances, and so cannot be negative."""
+        named = self.model.named_buffers()
+        wanted = {id(buffer) for name, buffer in named if name.endswith("running_var")}
+        mask = torch.zeros(len(self.flat), dtype=torch.bool)
+        for tensor, view in zip(self._tensors, views(mask, self._tensors), strict=True):
+            view.fill_(id(tensor) in wanted)
+        return mask.numpy()
 
     @torch.no_grad()
     def infer(self, images: Images) -> tuple[Tensor, Tensor]:

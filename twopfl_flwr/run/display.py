@@ -1,6 +1,5 @@
 """Progress while a job runs, and its closing table."""
 
-import io
 import logging
 import sys
 import time
@@ -13,26 +12,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from twopfl_flwr.errors import listing
 from twopfl_flwr.run.result import RunResult
 from twopfl_flwr.strategy.records import RoundRecord
 
 log = logging.getLogger(__name__)
-ShowRound = Callable[[RoundRecord, float], None]
-
-
-class _Printer(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # sys.stdout is looked up each time, because the progress bar and Flower both replace it.
-        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + self.format(record), flush=True)
-
-
-def show_log() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # Not every encoding has a φ.
-    logger = logging.getLogger("twopfl_flwr")
-    logger.handlers, logger.propagate = [_Printer()], False
-    logger.setLevel(logging.INFO)
+ShowRound = Callable[[RoundRecord, float | None], None]
 
 
 @contextmanager
@@ -47,21 +32,24 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         refresh_per_second=2,
     )
     task = bar.add_task(f"round 1/{rounds}", total=rounds)
-    labelling = ""
+    labelling, shown = "", 0
     reason: str | None = None
 
-    def show(record: RoundRecord, accuracy: float) -> None:
-        nonlocal labelling, reason
+    def show(record: RoundRecord, accuracy: float | None) -> None:
+        nonlocal labelling, reason, shown
         if record.threshold is not None:
             labelling = f"φ {record.threshold:.2f}  pseudo {record.pseudo_label_ratio:.0%}  "
         elif bar.disable:
             labelling = ""
-        pace = (time.monotonic() - started) / record.round
+        shown += 1
+        pace = (time.monotonic() - started) / shown
         minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
         line = (
-            f"{record.phase}  round {record.round}/{record.rounds}  accuracy {accuracy:.2%}  "
-            f"{labelling}{minutes}:{seconds:02} left"
+            f"{record.phase}  round {record.round}/{record.rounds}  "
+            f"accuracy {_percent(accuracy)}%  {labelling}{minutes}:{seconds:02} left"
         )
+        if record.missing:
+            line += f"  without {listing(record.missing)}"
         bar.update(task, completed=record.round, total=record.rounds, description=line)
         if bar.disable:
             log.info("%s", line)
@@ -74,7 +62,7 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         yield show
 
 
-def show_result(result: RunResult) -> None:
+def show_result(result: RunResult, by_site: bool) -> None:
     table = Table("", box=box.SIMPLE_HEAD)
     for phase in result.phases:
         table.add_column(Text(phase.name), justify="right")
@@ -87,10 +75,32 @@ def show_result(result: RunResult) -> None:
         table.add_row("φ", *(f"{phase.threshold:.2f}" for phase in phases))
     table.add_row("Rounds", *(str(phase.rounds) for phase in phases))
     Console().print(table)
+    if by_site:
+        _show_sites(result)
     log.info(
-        "Test accuracy %.2f%%, balanced %.2f%%, in %.0f s",
-        *(100 * result.accuracy, 100 * result.balanced_accuracy, result.seconds),
+        "%s %.2f%%, balanced %.2f%%, macro F1 %.2f%%, AUC %s, calibration error %.2f%%, in %.0f s",
+        "Test accuracy" if result.scored_on == "test set" else "Accuracy on held-out labels",
+        *(100 * result.accuracy, 100 * result.balanced_accuracy, 100 * result.macro_f1),
+        "–" if result.auc is None else f"{result.auc:.3f}",
+        *(100 * result.calibration_error, result.seconds),
     )
+    if result.missing:
+        log.warning(
+            "%s did not get the final model. Resume the run once they are back",
+            listing(result.missing),
+        )
+
+
+def _show_sites(result: RunResult) -> None:
+    table = Table("Site", "Type", box=box.SIMPLE_HEAD)
+    for heading in ("Labelled", "Unlabelled", "Scored on", "Accuracy %"):
+        table.add_column(heading, justify="right")
+    for site in result.sites:
+        counts = (sum(site.labels_by_class), site.unlabelled, site.scored_on)
+        table.add_row(
+            Text(site.name), site.type, *(f"{n:,}" for n in counts), _percent(site.accuracy)
+        )
+    Console().print(table)
 
 
 def _percent(share: float | None) -> str:

@@ -2,58 +2,112 @@
 
 import json
 import secrets
+import shlex
 import time
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from filelock import FileLock, Timeout
 
+from twopfl_flwr import storage
+from twopfl_flwr.config import saved
 from twopfl_flwr.config.schema import Settings, user_path
 from twopfl_flwr.errors import TwopflError
-
-CONFIG, ROUNDS, MODEL, RESULT = "config.yaml", "rounds.jsonl", "model.safetensors", "result.json"
-
-
-def check_free(path: Path) -> None:
-    try:
-        taken = {entry.name for entry in path.iterdir()} & {CONFIG, ROUNDS, MODEL, RESULT}
-    except FileNotFoundError:
-        return
-    except OSError as error:
-        raise _unusable(path, error) from error
-    if taken:
-        raise TwopflError(f"{path} already holds a run. Choose another out=, or move that run.")
-
-
-def _unusable(path: Path, error: OSError) -> TwopflError:
-    return TwopflError(f"Cannot write a run to {path} ({error.strerror}). Choose another out=.")
+from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, RESULT, ROUNDS
 
 
 def new_name(settings: Settings) -> str:
     """A folder name that sorts by time, and that jobs started together do not share."""
     stamp, tag = time.strftime("%Y%m%d-%H%M%S"), secrets.token_hex(2)
-    return f"{stamp}-{settings.dataset.source}-{settings.method.name}-{tag}"
+    method = "".join(filter(lambda sign: sign.isascii() and sign.isalnum(), settings.method.name))
+    return f"{stamp}-{settings.dataset.source}-{method[:30]}-{tag}"
+
+
+def resume_hint(settings: Settings) -> str:
+    return f"To go on: {shlex.join(['twopfl', 'run', f'out={settings.out}', 'resume=true'])}"
+
+
+def with_absolute_paths(settings: Settings, parent: Path = Path("runs")) -> Settings:
+    """So that they mean the same in another process, and when resumed from elsewhere."""
+
+    def absolute(path: str | None) -> str | None:
+        return path and str(user_path(path).resolve())
+
+    dataset = settings.dataset
+    return settings.but(
+        out=absolute(settings.out or str(parent / new_name(settings))),
+        deployment=absolute(settings.deployment),
+        dataset=dataset.but(root=absolute(dataset.root), test=absolute(dataset.test)),
+    )
 
 
 class RunFolder:
+    """Checks on creation that the job may have `out`, and touches nothing until `claim`."""
+
     def __init__(self, settings: Settings) -> None:
-        """Claim `out`, or else a new folder in ./runs."""
-        self.path = user_path(settings.out or f"runs/{new_name(settings)}").absolute()
-        check_free(self.path)
+        self.path = user_path(str(settings.out))
+        self._settings = settings
+        self._lock = FileLock(self.path / ".lock", blocking=False)
+        self._check()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return (self.path / CHECKPOINT).exists()
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock.is_locked
+
+    def claim(self, settings: Settings) -> None:
+        """Of two jobs given one folder, only one gets past this."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            # Created exclusively, so that of two jobs given one folder only one starts.
-            with (self.path / CONFIG).open("x", encoding="utf-8") as file:
-                OmegaConf.save(settings.model_dump(mode="json"), file)
+            self._lock.acquire()
+        except Timeout as error:
+            raise TwopflError(
+                f"A job is running in {self.path}. Wait for it, or stop it: in a deployment, "
+                "with `twopfl deploy stop`."
+            ) from error
         except OSError as error:
-            raise _unusable(self.path, error) from error
+            raise self._unusable(error) from error
+        self._settings = settings
+        self._check()
+        storage.append(self.path / ROUNDS, b"")
+        self.write(CONFIG, saved.serialise(settings))
+
+    def release(self) -> None:
+        self._lock.release(force=True)
+
+    def keep_rounds(self, count: int) -> None:
+        """Forget the lines that follow a checkpoint, as those rounds will be recorded again."""
+        lines = (self.path / ROUNDS).read_bytes().splitlines(keepends=True)
+        self.write(ROUNDS, b"".join(lines[:count]))
 
     def add_round(self, record: dict[str, Any]) -> None:
-        with (self.path / ROUNDS).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
+        storage.append(self.path / ROUNDS, f"{json.dumps(record)}\n".encode())
 
     def write(self, name: str, content: bytes) -> None:
-        """The file appears whole or not at all."""
-        partial = self.path / f"{name}.part"
-        partial.write_bytes(content)
-        partial.replace(self.path / name)
+        storage.write_whole(self.path / name, content)
+
+    def _check(self) -> None:
+        try:
+            names = {entry.name for entry in self.path.iterdir()}
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise self._unusable(error) from error
+        if self._settings.resume and CHECKPOINT in names:
+            before = saved.read(self.path / CONFIG)
+            saved.check_unchanged(with_absolute_paths(before), self._settings)
+            return
+        taken = names & {CONFIG, ROUNDS, MODEL, RESULT, CHECKPOINT}
+        # A run that never finished a round holds nothing to lose.
+        unbegun = taken - {CONFIG} == {ROUNDS} and not (self.path / ROUNDS).stat().st_size
+        if taken and not unbegun:
+            fix = "Add resume=true to go on with it, or choose" if CHECKPOINT in taken else "Choose"
+            raise TwopflError(f"{self.path} already holds a run. {fix} another out=.")
+
+    def _unusable(self, error: OSError) -> TwopflError:
+        return TwopflError(
+            f"Cannot write a run to {self.path} ({error.strerror}). Choose another out=."
+        )

@@ -13,10 +13,10 @@ _FITTING_ITERATIONS = 30
 
 
 class Anchors:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, totals: dict[str, list[float]]) -> None:
         self._shares = settings.class_shares
         self._wanted = settings.recipe.labelling.anchor or self._shares is not None
-        self._totals: dict[str, list[float]] = {}
+        self._totals = totals
 
     def observe(self, client: str, confidence: Histogram) -> None:
         if self._wanted:

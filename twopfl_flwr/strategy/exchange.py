@@ -1,42 +1,55 @@
 """Sends messages over any Grid, and hands back the replies in a fixed order."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from flwr.app import Message
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import REFUSED
 
-POLL_SECONDS = 0.01
+POLL_SECONDS = 0.02
+TIMED_OUT = 199
 # Replies are pulled this far ahead of the one that is due, which bounds those held in memory.
 _WINDOW = 32
+Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the seconds so far.
 
 
-def exchange(grid: Grid, messages: list[Message], timeout: float) -> Iterator[Message]:
-    """Send now, and yield replies in the order sent, so that arrival order changes no sum."""
+def send(grid: Grid, messages: list[Message]) -> dict[str, Message]:
+    """The messages by id."""
     ids = list(grid.push_messages(messages))
     if len(ids) != len(messages) or not all(ids):
         raise TwopflError("Flower did not take every message. See the SuperLink's log.")
-    return _replies(grid, ids, timeout)
+    return dict(zip(ids, messages, strict=True))
 
 
-def _replies(grid: Grid, ids: list[str], timeout: float) -> Iterator[Message]:
-    deadline = time.monotonic() + timeout
+def exchange(
+    grid: Grid, messages: list[Message], timeout: float, waiting: Waiting
+) -> Iterator[Message]:
+    """Send now, and yield each reply, which is an error if none came in time.
+
+    They come in the order sent, so that arrival order changes no sum.
+    """
+    return _replies(grid, send(grid, messages), time.monotonic(), timeout, waiting)
+
+
+def _replies(
+    grid: Grid, sent: dict[str, Message], started: float, timeout: float, waiting: Waiting
+) -> Iterator[Message]:
+    ids = list(sent)
+    nodes = {key: message.metadata.dst_node_id for key, message in sent.items()}
     arrived: dict[str, Message] = {}
     for position, due in enumerate(ids):
         while due not in arrived:
             awaited = [key for key in ids[position : position + _WINDOW] if key not in arrived]
             replies = list(grid.pull_messages(awaited))
+            # Matched by id, as Flower answers for a dead node under its own.
             arrived.update((reply.metadata.reply_to_message_id, reply) for reply in replies)
             if replies:
                 continue
-            if time.monotonic() > deadline:
-                raise TwopflError(f"A client did not answer within {timeout:g} s. Raise timeout.")
-            time.sleep(POLL_SECONDS)
-        reply = arrived.pop(due)
-        if reply.has_error():
-            prefix = "" if reply.error.code == REFUSED else "A client failed: "
-            raise TwopflError(f"{prefix}{reply.error.reason}")
-        yield reply
+            if (seconds := time.monotonic() - started) > timeout:
+                arrived[due] = Message(Error(TIMED_OUT), reply_to=sent[due])
+            else:
+                waiting([nodes[key] for key in awaited], seconds)
+                time.sleep(POLL_SECONDS)
+        yield arrived.pop(due)

@@ -2,8 +2,12 @@
 
 from typing import Protocol
 
+from pydantic import BaseModel
+
 from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.messages import Weights
+from twopfl_flwr.strategy.steering import Course
+from twopfl_flwr.strategy.tally import Tally
 
 
 class RoundRecord(Frozen):
@@ -19,6 +23,7 @@ class RoundRecord(Frozen):
     pseudo_label_ratio: float | None
     pseudo_label_accuracy: float | None
     clients: int
+    missing: list[str]  # Sites that were absent, or whose answer was dropped.
     images_trained: int
     bytes: int
     seconds: float
@@ -33,12 +38,22 @@ class PhaseRecord(Frozen):
     pseudo_label_accuracy: float | None
 
 
+class Progress(BaseModel):
+    """All that the Strategy carries from one round to the next, but for the weights."""
+
+    course: Course
+    anchors: dict[str, list[float]] = {}
+    last_round: RoundRecord | None = None
+
+
 class Observer(Protocol):
+    has_test_set: bool  # If not, the clients score each model.
+
     def round_ended(self, record: RoundRecord, weights: Weights) -> None:
         """Called once the next round has been sent, so work done here keeps no client waiting."""
 
-    def clients_spent(self, seconds: dict[str, float]) -> None:
-        """Called after every exchange, with the clients' time by activity."""
+    def exchange_ended(self, tally: Tally, phase: PhaseRecord | None) -> None:
+        """Called with the reports on that round's model and, if it closed a phase, the record."""
 
-    def phase_ended(self, record: PhaseRecord) -> None:
-        """Called after the phase's last round, and before any later one."""
+    def progressed(self, weights: Weights) -> None:
+        """Called when a round's updates have been averaged, and `Progress` is fit to save."""

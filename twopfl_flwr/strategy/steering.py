@@ -4,25 +4,37 @@ They rest on clients' counts alone, never on a data set's test or validation spl
 """
 
 import logging
+from bisect import bisect_left
 from dataclasses import replace
+
+from pydantic import BaseModel
 
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.strategy.plan import Round, plan_rounds
 from twopfl_flwr.strategy.tally import Tally
-from twopfl_flwr.strategy.thresholds import Choice, Thresholds
+from twopfl_flwr.strategy.thresholds import Choice, Evidence, Thresholds
 from twopfl_flwr.strategy.watch import Watch
 
 log = logging.getLogger(__name__)
 
 
+class Course(BaseModel):
+    """All that has been learnt and decided so far. With the settings, it fixes what comes next."""
+
+    labelled: int  # When the run began.
+    phi: Choice | None = None  # The latest in use.
+    evidence: Evidence = Evidence()
+    watch: Watch = Watch()
+    backed_off_after: int | None = None
+    stopped_after: int | None = None
+    stages_ended_after: dict[int, int] = {}
+
+
 class Steering:
-    def __init__(self, settings: Settings, classes: int, labelled: int) -> None:
-        self._settings = settings
-        self.plan = plan_rounds(settings, labelled)
-        self._phi: Choice | None = None  # The latest in use.
-        self._thresholds = Thresholds(settings.threshold, classes)
-        self._watch = Watch()
-        self._backed_off_after: int | None = None
+    def __init__(self, settings: Settings, classes: int, course: Course) -> None:
+        self._settings, self._course = settings, course
+        self._thresholds = Thresholds(settings.threshold, classes, course.evidence)
+        self._replan()
 
     def round(self, number: int) -> Round:
         return self.plan[number - 1]
@@ -41,54 +53,67 @@ class Steering:
         """The φ to pseudo-label at, and the φ at which to judge a phase that just ended."""
         survey = None
         if self.follows_phase(number) and any(turn.phase.threshold for turn in self.plan):
-            survey = self._phi or self._choose(min(number, len(self.plan)))
+            survey = self._course.phi or self._choose(min(number, len(self.plan)))
         if number > len(self.plan) or not self.round(number).pseudo_label:
             return None, survey
-        self._phi = self._choose(number)
-        return self._phi, survey
+        return self._choose(number), survey
 
-    def conclude(self, number: int, tally: Tally) -> None:
+    def conclude(self, number: int, phi: Choice | None, tally: Tally) -> None:
         """Learn from a round's reports, which describe the model of the round before."""
-        self._thresholds.observe(tally)
+        course, watch = self._course, self._course.watch
+        course.phi = phi or course.phi
+        course.evidence.observe(tally)
         if (accuracy := tally.held_out_accuracy) is None:
             return
-        earlier = self.plan[: number - 1]
-        if not any(turn.pseudo_label for turn in earlier):
-            self._watch.before_pseudo_labels.append(accuracy)
-        elif self._settings.recipe.back_off and self._watch.shows_harm(accuracy, tally.held_out):
+        if bisect_left(self._labelling_rounds, number) == 0:
+            watch.before_pseudo_labels.append(accuracy)
+        elif self._settings.recipe.back_off and watch.shows_harm(accuracy, tally.held_out):
             self._back_off(number, accuracy)
-        self._watch.follow(accuracy, earlier[-1].stage)
-        if self._settings.patience and self._watch.rounds_without_gain >= self._settings.patience:
-            self._end_stage(number, earlier[-1].stage)
+        stage = self.round(number - 1).stage
+        watch.follow(accuracy, stage)
+        if self._settings.patience and watch.rounds_without_gain >= self._settings.patience:
+            self._end_stage(number, stage)
+
+    def _replan(self) -> None:
+        plan = plan_rounds(self._settings, self._course.labelled)
+        for stage, number in self._course.stages_ended_after.items():
+            plan[number:] = [turn for turn in plan[number:] if turn.stage != stage]
+        if stop := self._course.stopped_after:
+            plan[stop:] = [replace(turn, pseudo_label=False) for turn in plan[stop:]]
+        self.plan = plan
+        self._labelling_rounds = [n for n, turn in enumerate(plan, 1) if turn.pseudo_label]
 
     def _choose(self, number: int) -> Choice:
-        if self._backed_off_after:
+        if self._course.backed_off_after:
             return self._thresholds.strictest()
-        turns = [index for index, turn in enumerate(self.plan, 1) if turn.pseudo_label]
-        progress = sum(turn < number for turn in turns) / max(len(turns) - 1, 1)
-        schedules = (turn.phase.threshold for turn in self.plan[number - 1 :] + self.plan)
+        turns = self._labelling_rounds
+        progress = bisect_left(turns, number) / max(len(turns) - 1, 1)
+        phases = self._settings.method.phases
+        schedules = (phase.threshold for phase in (self.round(number).phase, *phases))
         return self._thresholds.choose(next(filter(None, schedules)), min(progress, 1))
 
     def _back_off(self, number: int, accuracy: float) -> None:
+        course = self._course
         if not any(turn.pseudo_label for turn in self.plan[number:]):
             return
-        stop = self._backed_off_after is not None
-        if self._backed_off_after is None:
-            self._backed_off_after = number
-        elif not any(turn.pseudo_label for turn in self.plan[self._backed_off_after : number - 1]):
+        stop = course.backed_off_after is not None
+        if course.backed_off_after is None:
+            course.backed_off_after = number
+        elif not any(turn.pseudo_label for turn in self.plan[course.backed_off_after : number - 1]):
             return  # The model just judged has not yet trained at the raised φ.
         if stop:
-            self.plan[number:] = [replace(turn, pseudo_label=False) for turn in self.plan[number:]]
+            course.stopped_after = number
+            self._replan()
         log.warning(
             "Pseudo-labels seem to do harm: accuracy on held-out labels fell from %.1f%% to "
             "%.1f%%. %s",
-            100 * self._watch.baseline,
+            100 * course.watch.baseline,
             100 * accuracy,
             "Going on with true labels only" if stop else "Raising φ to the top of its range",
         )
 
     def _end_stage(self, number: int, stage: int) -> None:
-        later = [turn for turn in self.plan[number:] if turn.stage != stage]
-        if skipped := len(self.plan) - number - len(later):
-            self.plan[number:] = later
+        if skipped := sum(turn.stage == stage for turn in self.plan[number:]):
+            self._course.stages_ended_after[stage] = number
+            self._replan()
             log.info("Accuracy on held-out labels has levelled off; skipping %d rounds", skipped)

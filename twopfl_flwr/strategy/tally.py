@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Report
+from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Histogram, Report, Scores
 from twopfl_flwr.stopwatch import Stopwatch
 
 
@@ -36,21 +36,31 @@ class Tally:
     def __init__(self, classes: int) -> None:
         self.pseudo_labels, self.survey = Accepted(), Accepted()
         self.held_out = self.held_out_correct = 0
-        self.clients_trained = self.images_trained = self.bytes = 0
+        self.true_labels = self.clients_trained = self.images_trained = self.bytes = 0
         self.unlabelled_confidence = np.zeros((classes, CONFIDENCE_BINS), np.int64)
         self.held_out_confidence = np.zeros_like(self.unlabelled_confidence)
         self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
         self.clock = Stopwatch()
+        # These three are by client.
+        self.confidence: dict[str, Histogram] = {}
+        self.test: dict[str, Scores] = {}
+        self.val: dict[str, Scores] = {}
 
-    def add(self, report: Report) -> None:
+    def add(self, client: str, report: Report) -> None:
         self.pseudo_labels.add(report.pseudo_labels)
         self.survey.add(report.survey)
         self.clock.add(report.seconds)
         if report.update:
             self.clients_trained += 1
+            self.true_labels += report.update.true_labels
             self.images_trained += report.update.images_trained
         if report.confidence:
             self.unlabelled_confidence += report.confidence
+            self.confidence[client] = report.confidence
+        if report.test:
+            self.test[client] = report.test
+        if report.val:
+            self.val[client] = report.val
         if report.validation:
             self.held_out += report.validation.images
             self.held_out_correct += report.validation.correct

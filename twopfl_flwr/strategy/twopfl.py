@@ -1,49 +1,53 @@
 """The Strategy. It runs any method, as a list of phases, with one exchange a round."""
 
-import itertools
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import Report, Task, Training, from_record, to_record, weights_in
+from twopfl_flwr.messages import Profile, Task, Training, Update, Weights, from_record, to_record
 from twopfl_flwr.strategy.anchors import Anchors
-from twopfl_flwr.strategy.averaging import Average, label_worth
+from twopfl_flwr.strategy.averaging import Average
+from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
-from twopfl_flwr.strategy.records import Observer, PhaseRecord, RoundRecord
-from twopfl_flwr.strategy.roster import Roster, of_types, sample
+from twopfl_flwr.strategy.records import Observer, PhaseRecord, Progress, RoundRecord
+from twopfl_flwr.strategy.roll import Roll
+from twopfl_flwr.strategy.roster import of_types, sample
 from twopfl_flwr.strategy.steering import Steering
 from twopfl_flwr.strategy.tally import Tally
 from twopfl_flwr.strategy.thresholds import Choice
+from twopfl_flwr.strategy.vetting import Unsound, vet
 
 log = logging.getLogger(__name__)
 
 
 class TwoPFL(Strategy):
-    def __init__(self, settings: Settings, roster: Roster, observer: Observer) -> None:
-        self._settings = settings
-        self._observer = observer
-        self._roster = of_types(
-            roster, {kind for phase in settings.method.phases for kind in phase.types}
-        )
-        self._classes = len(next(iter(roster.values())).labels_by_class)
-        self._images = sum(client.labelled + client.unlabelled for client in roster.values())
-        self._labelled = sum(client.labelled for client in self._roster.values())
-        self._unlabelled = sum(client.unlabelled for client in self._roster.values())
-        counts = 1 + np.sum([client.labels_by_class for client in self._roster.values()], axis=0)
-        self._label_frequency = (counts / counts.mean()).tolist()
-        self._worth = label_worth(settings.recipe.label_share, self._labelled, self._unlabelled)
-        self._steering = Steering(settings, self._classes, self._labelled)
-        self._anchors = Anchors(settings)
-        # These three belong to the exchange in progress.
+    def __init__(
+        self,
+        settings: Settings,
+        roll: Roll,
+        progress: Progress,
+        observer: Observer,
+        variances: NDArray[np.bool_],
+        run_name: str,
+    ) -> None:
+        self._settings, self._roll, self._progress = settings, roll, progress
+        self._observer, self._variances, self._run_name = observer, variances, run_name
+        self._census = Census(settings, roll.known.values())
+        self._classes = len(self._census.label_frequency)
+        self._steering = Steering(settings, self._classes, progress.course)
+        self._anchors = Anchors(settings, progress.anchors)
+        # The rest belongs to the exchange in progress.
         self._phi: Choice | None = None
         self._survey: Choice | None = None
+        self._orders: dict[int, tuple[Profile, Task]] = {}
+        self._unanswered: set[str] = set()
         self._tally = Tally(self._classes)
 
     def summary(self) -> None:
@@ -57,35 +61,38 @@ class TwoPFL(Strategy):
         )
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord) -> Result:  # type: ignore[override]
-        """Unlike Flower's loop, this one takes its rounds from the method, and sends no separate
-        evaluation: each reply also reports on the model that it was sent."""
+        """Unlike Flower's loop, this one takes its rounds from the method, goes on from wherever
+        `progress` is, and sends no separate evaluation: a reply also reports on the model sent."""
         self.summary()
-        arrays, timeout = initial_arrays, self._settings.timeout
-        finished: RoundRecord | None = None
-        for number in itertools.count(1):
-            started, closing = time.perf_counter(), number > len(self._steering.plan)
-            configure = self.configure_evaluate if closing else self.configure_train
-            replies = exchange(grid, configure(number, arrays, ConfigRecord(), grid), timeout)
-            if finished:
-                self._observer.round_ended(finished, from_record(arrays))
-            if closing:
-                self.aggregate_evaluate(number, replies)
-            else:
-                arrays = self.aggregate_train(number, replies)[0] or arrays
-                finished = self._round_record(number, time.perf_counter() - started)
-            self._observer.clients_spent(self._tally.clock.seconds)
-            if self._steering.follows_phase(number):
-                self._observer.phase_ended(self._phase_record(number - 1))
-            if closing:
-                break
+        arrays, progress = initial_arrays, self._progress
+        number = progress.last_round.round + 1 if progress.last_round else 1
+        while number <= len(self._steering.plan):
+            started = time.perf_counter()
+            arrays = self._exchange(grid, number, arrays) or arrays
+            if self._steering.round(number).stage:
+                for name, confidence in self._tally.confidence.items():
+                    self._anchors.observe(name, confidence)
+            self._steering.conclude(number, self._phi, self._tally)
+            progress.last_round = self._round_record(number, time.perf_counter() - started)
+            self._observer.progressed(from_record(arrays))
+            number += 1
+        self._roll.gather()
+        self._exchange(grid, number, arrays)
         return Result(arrays=arrays)
+
+    @property
+    def missing(self) -> list[str]:
+        """Sites that were absent from the last exchange, or whose answer did not count."""
+        return sorted(self._unanswered)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         settings, current = self._settings, self._steering.round(server_round)
+        self._roll.await_quorum(current.phase.types)
+        self._census = Census(settings, self._roll.known.values())
         self._phi, self._survey = self._steering.begin(server_round)
-        eligible = of_types(self._roster, current.phase.types)
+        eligible = of_types(self._roll.present, current.phase.types)
         sampled = sample(eligible, settings.participation, settings.seed, server_round)
         sizes = {
             node: size
@@ -97,83 +104,118 @@ class TwoPFL(Strategy):
         training = Training(
             steps=common_steps if settings.recipe.equal_steps else None,
             learning_rates=current.learning_rates,
-            label_frequency=self._label_frequency,
-            label_worth=self._worth,
+            label_frequency=self._census.label_frequency,
+            label_worth=self._census.worth,
             thresholds=self._phi.by_class if self._phi else None,
+        )
+        task = self._task(server_round).but(
+            validate_model=self._steering.can_validate(server_round),
+            hold_out=current.hold_out,
+            score="accuracy" if server_round > 1 and not self._observer.has_test_set else None,
         )
         # The longest jobs go first, so that no worker is left with one at the end.
         longest_first = sorted(sizes, key=lambda node: -sizes[node])
-        return self._messages(server_round, arrays, longest_first, training)
+        orders = dict.fromkeys(longest_first, task.but(training=training))
+        # Clients that sit out still report, or rounds would be judged on different images.
+        for node, client in self._roll.present.items():
+            if node not in orders and self._has_something_to_report(client, task):
+                orders[node] = task
+        return self._messages(arrays, orders)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
+        """The closing exchange, which leaves the final model with every client."""
+        self._roll.await_quorum(self._census.types)
         self._phi, self._survey = self._steering.begin(server_round)
-        return self._messages(server_round, arrays, [], None)
+        score = "accuracy" if self._observer.has_test_set else "all"
+        task = self._task(server_round).but(score=score, keep_as=self._run_name)
+        return self._messages(arrays, dict.fromkeys(self._roll.present, task))
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord]:
-        self._tally, average = Tally(self._classes), Average()
-        by_type = self._settings.recipe.weighting == "type"
-        for reply in replies:
-            report = Report.unpack(reply.content)
-            self._tally.add(report)
-            client = self._roster[reply.metadata.src_node_id]
-            if report.confidence and self._steering.round(server_round).stage:
-                self._anchors.observe(client.name, report.confidence)
-            if update := report.update:
-                weights = weights_in(reply.content)
-                self._tally.bytes += 2 * weights.nbytes
-                mass = self._worth * update.true_labels + update.pseudo_labels
-                average.add(client.type if by_type else "all", weights, mass)
-        self._steering.conclude(server_round, self._tally)
+        average, by_type = Average(), self._settings.recipe.weighting == "type"
+        for client, update, weights in self._updates(replies):
+            mass = self._census.worth * update.true_labels + update.pseudo_labels
+            average.add(client.type if by_type else "all", weights, mass)
         mean = average.result()
-        if mean is not None and not np.isfinite(mean).all():
-            raise TwopflError(
-                f"Training diverged in round {server_round}. Lower recipe.learning_rate."
-            )
         metrics = MetricRecord({"images-trained": self._tally.images_trained})
         return None if mean is None else to_record(mean), metrics
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        self._tally = Tally(self._classes)
-        for reply in replies:
-            self._tally.add(Report.unpack(reply.content))
-        return MetricRecord({"pseudo-label-ratio": self._tally.survey.ratio})
+        return self.aggregate_train(server_round, replies)[1]
 
-    def _messages(
-        self, number: int, arrays: ArrayRecord, trainers: list[int], training: Training | None
-    ) -> list[Message]:
-        steering = self._steering
-        task = Task(
-            settings=self._settings,
-            round=number,
-            validate_model=training is not None and steering.can_validate(number),
-            hold_out=training is not None and steering.round(number).hold_out,
-            anchor=None,
-            survey=self._survey.by_class if self._survey else None,
-            training=training,
+    def _exchange(self, grid: Grid, number: int, arrays: ArrayRecord) -> ArrayRecord | None:
+        """Send a round until enough clients have answered it, and return their average."""
+        closing, unreported = number > len(self._steering.plan), self._progress.last_round
+        configure = self.configure_evaluate if closing else self.configure_train
+        while True:
+            messages = configure(number, arrays, ConfigRecord(), grid)
+            replies = exchange(grid, messages, self._settings.timeout, self._roll.waiting)
+            if unreported:
+                self._observer.round_ended(unreported, from_record(arrays))
+                unreported = None
+            average, _ = self.aggregate_train(number, replies)
+            labels_lost = not closing and not self._tally.true_labels
+            if self._roll.round_stands(number, labels_lost):
+                break
+        ended = self._steering.follows_phase(number)
+        self._observer.exchange_ended(
+            self._tally, self._phase_record(number - 1) if ended else None
         )
-        # Clients that sit out still validate, or rounds would be judged on different images.
-        busy = set(trainers)
-        onlookers = [
-            node
-            for node, client in self._roster.items()
-            if node not in busy
-            and ((self._survey and client.unlabelled) or (task.validate_model and client.held_out))
-        ]
-        look = task.but(training=None)
-        orders = [(node, task, MessageType.TRAIN) for node in trainers]
-        orders += [(node, look, MessageType.EVALUATE) for node in onlookers]
-        anchors = self._anchors.by_client()
-        return [
-            Message(body.but(anchor=anchors.get(self._roster[node].name)).pack(arrays), node, kind)
-            for node, body, kind in orders
-        ]
+        return average
 
-    def _ldr(self, pseudo_label_ratio: float) -> float:
-        return (self._labelled + pseudo_label_ratio * self._unlabelled) / self._images
+    def _updates(self, replies: Iterable[Message]) -> Iterator[tuple[Profile, Update, Weights]]:
+        """Tally the sound replies, which come in the order sent, and yield those that trained."""
+        self._tally = Tally(self._classes)
+        for (node, (client, task)), reply in zip(self._orders.items(), replies, strict=True):
+            if reply.has_error():
+                self._roll.failed(node, reply)
+                continue
+            try:
+                report, weights = vet(reply.content, task, client, self._variances)
+            except Unsound as reason:
+                self._roll.drop(node, str(reason))
+                continue
+            self._unanswered.discard(client.name)
+            self._tally.add(client.name, report)
+            if report.update and weights is not None:
+                self._tally.bytes += 2 * weights.nbytes
+                yield client, report.update, weights
+
+    def _task(self, number: int) -> Task:
+        survey = self._survey.by_class if self._survey else None
+        return Task(settings=self._settings, round=number, survey=survey)
+
+    def _has_something_to_report(self, client: Profile, task: Task) -> bool:
+        is_used = client.type in self._census.types
+        return bool(
+            (is_used and task.survey and client.unlabelled)
+            or (is_used and task.validate_model and client.held_out)
+            or (task.score and client.scored_on)
+        )
+
+    def _messages(self, arrays: ArrayRecord, orders: dict[int, Task]) -> list[Message]:
+        anchors, self._orders = self._anchors.by_client(), {}
+        for node, task in orders.items():
+            client = self._roll.present[node]
+            # A client that the method leaves out only scores the model.
+            changes = (
+                {}
+                if client.type in self._census.types
+                else {"survey": None, "validate_model": False}
+            )
+            self._orders[node] = client, task.but(anchor=anchors.get(client.name), **changes)
+        self._unanswered = {*self._roll.absent(), *(c.name for c, _ in self._orders.values())}
+        return [
+            Message(
+                task.pack(arrays),
+                node,
+                MessageType.TRAIN if task.training else MessageType.EVALUATE,
+            )
+            for node, (_, task) in self._orders.items()
+        ]
 
     def _round_record(self, number: int, seconds: float) -> RoundRecord:
         tally, phi = self._tally, self._phi
@@ -185,10 +227,11 @@ class TwoPFL(Strategy):
             class_thresholds=phi.by_class if phi else None,
             threshold_reason=phi.reason if phi else None,
             held_out_accuracy=tally.held_out_accuracy,
-            ldr=self._ldr(tally.pseudo_labels.ratio) if phi else None,
+            ldr=self._census.ldr(tally.pseudo_labels.ratio) if phi else None,
             pseudo_label_ratio=tally.pseudo_labels.ratio if phi else None,
             pseudo_label_accuracy=tally.pseudo_labels.accuracy,
             clients=tally.clients_trained,
+            missing=self.missing,
             images_trained=tally.images_trained,
             bytes=tally.bytes,
             seconds=seconds,
@@ -200,7 +243,7 @@ class TwoPFL(Strategy):
             name=phase.name,
             rounds=sum(turn.phase == phase for turn in self._steering.plan),
             threshold=self._survey.mean if self._survey else None,
-            ldr=self._ldr(survey.ratio),
+            ldr=self._census.ldr(survey.ratio),
             pseudo_label_ratio=survey.ratio,
             pseudo_label_accuracy=survey.accuracy,
         )

@@ -2,20 +2,21 @@
 
 import math
 
+from pydantic import BaseModel
+
 # A fall counts as harm beyond this many standard deviations of the number of errors.
 _HARM_DEVIATIONS = 2
 
 
-class Watch:
-    def __init__(self) -> None:
-        self.before_pseudo_labels: list[float] = []
-        self._best = -1.0
-        self._stage = 0
-        self.rounds_without_gain = 0
+class Watch(BaseModel):
+    before_pseudo_labels: list[float] = []
+    best: float = -1
+    stage: int = 0
+    rounds_without_gain: int = 0
 
     def follow(self, accuracy: float, stage: int) -> None:
-        if stage != self._stage or accuracy > self._best:
-            self._stage, self._best, self.rounds_without_gain = stage, accuracy, 0
+        if stage != self.stage or accuracy > self.best:
+            self.stage, self.best, self.rounds_without_gain = stage, accuracy, 0
         else:
             self.rounds_without_gain += 1
 

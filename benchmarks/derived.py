@@ -1,0 +1,112 @@
+"""Data sets that the accuracy tables make for themselves, as .npz files under --root."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.sources import load_dataset
+
+SIDE, SIZES = 28, {"train": 6000, "test": 2000}
+
+
+def ensure(root: Path, file: str) -> None:
+    name, path = Path(file).stem, root / file
+    if name in MAKERS and not path.exists():
+        arrays = {}
+        for split, (images, labels) in MAKERS[name](root, np.random.default_rng(0)).items():
+            arrays |= {f"{split}_images": np.uint8(images), f"{split}_labels": labels}
+        root.mkdir(parents=True, exist_ok=True)
+        np.savez(path, **arrays)
+
+
+def public(name, root):
+    return load_dataset(compose([f"dataset={name}", f"dataset.root='{root}'"]).dataset, False)
+
+
+def subset(name):
+    """For choosing settings: none of it comes from the test set."""
+
+    def make(root, rng):
+        train = public(name, root).train
+        parts = {"train": train[:6000], "val": train[-5000:], "test": train[-5000:][:600]}
+        return {split: (part.images.pixels(), part.labels) for split, part in parts.items()}
+
+    return make
+
+
+def photos(root, rng):
+    """Which of five photographs is a patch from? Its colours are shifted, so they only hint."""
+    from skimage import data
+    from sklearn.datasets import load_sample_images
+
+    pictures = [data.immunohistochemistry(), data.coffee(), data.chelsea()]
+    pictures += load_sample_images().images
+
+    def patch(label, split):
+        picture = pictures[label]
+        # Every third band of 64 rows is for testing, so that no test pixel is trained on.
+        bands = [n for n in range(len(picture) // 64) if (n % 3 == 1) == (split == "test")]
+        side = rng.integers(32, 57)
+        top = 64 * rng.choice(bands) + rng.integers(64 - side)
+        left = rng.integers(picture.shape[1] - side)
+        cut = Image.fromarray(picture[top : top + side, left : left + side]).resize((SIDE, SIDE))
+        return np.asarray(cut) * rng.uniform(0.7, 1, 3)
+
+    return draw(patch, [5, 4, 3, 2, 1], rng)
+
+
+def letters(root, rng):
+    """Eight letters, the commonest eight times the rarest, in many fonts and colours."""
+    from matplotlib import get_data_path
+
+    folder = Path(get_data_path(), "fonts/ttf")
+    patterns = ("DejaVuSans-*", "DejaVuSansMono*", "DejaVuSerif-*", "STIXGeneral*")
+    fonts = sorted(path for pattern in patterns for path in folder.glob(pattern))
+
+    def letter(label, split):
+        paper, ink = (tuple(rng.integers(*span, size=3)) for span in ((0, 130), (130, 256)))
+        image = Image.new("RGB", (2 * SIDE, 2 * SIDE), paper)
+        pen, font = (
+            ImageDraw.Draw(image),
+            ImageFont.truetype(rng.choice(fonts), rng.integers(30, 48)),
+        )
+        pen.text(tuple(SIDE + rng.integers(-5, 6, 2)), "EFBRPDOQ"[label], ink, font, anchor="mm")
+        pen.line(rng.integers(2 * SIDE, size=4).tolist(), ink, 1)
+        image = image.rotate(rng.uniform(-20, 20), fillcolor=paper)
+        image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 1.5))).resize((SIDE, SIDE))
+        return (np.asarray(image) + rng.normal(0, 12, (SIDE, SIDE, 3))).clip(0, 255)
+
+    return draw(letter, [8, 7, 6, 5, 4, 3, 2, 1], rng)
+
+
+def shoes(root, rng):
+    """Fashion-MNIST's sneakers, boots and sandals at 6:3:1, dyed, on coloured grounds."""
+    fashion, splits = public("fashion-mnist", root), {}
+    for split, part in (("train", fashion.train), ("test", fashion.test)):
+        kinds = [(7, 0.6), (9, 0.3), (5, 0.1)]
+        total = {"train": 6000, "test": 1600}[split]
+        picks = [np.flatnonzero(part.labels == kind)[: int(share * total)] for kind, share in kinds]
+        chosen = part[rng.permutation(np.concatenate(picks))]
+        cover = chosen.images.pixels() / 255
+        ground, dye = (rng.uniform(*span, (total, 1, 1, 3)) for span in ((0, 110), (110, 255)))
+        splits[split] = ground + cover * (dye - ground), chosen.labels
+    return splits
+
+
+def draw(make, weights, rng):
+    splits = {}
+    for split, count in SIZES.items():
+        labels = rng.choice(len(weights), count, p=np.divide(weights, sum(weights)))
+        splits[split] = [make(label, split) for label in labels], labels
+    return splits
+
+
+MAKERS = {
+    "fashion-subset": subset("fashion-mnist"),
+    "mnist-subset": subset("mnist"),
+    "photos": photos,
+    "letters": letters,
+    "shoes": shoes,
+}

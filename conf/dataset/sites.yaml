@@ -1,0 +1,3 @@
+defaults: [_base, _self_]
+source: sites
+root: null

@@ -1,0 +1,38 @@
+"""The `twopfl` command. Subcommands import what they need, so that help and errors are quick."""
+
+import argparse
+import signal
+import sys
+
+from twopfl_flwr.cli import data, deploy, run
+from twopfl_flwr.console import show_log
+from twopfl_flwr.errors import TwopflError
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "twopfl",
+        description="Federated image classification for sites with all, some or no labels.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (run, data, deploy):
+        module.add_commands(commands.add_parser)
+
+    # argparse leaves over the settings that follow a flag which itself follows settings.
+    arguments, more = parser.parse_known_args()
+    if flags := [word for word in more if word.startswith("-")]:
+        parser.error(f"unknown option {flags[0]}")
+    if more and "settings" not in arguments:
+        parser.error(f"unexpected {more[0]}")
+    if more:
+        arguments.settings += more
+    show_log()
+    # A service manager's stop gets the same tidying up as Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        arguments.command(arguments)
+    except TwopflError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,18 @@
+"""Argument types that the commands share."""
+
+import os
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+AddParser = Callable[..., ArgumentParser]
+
+
+def path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 4096:
+        raise ArgumentTypeError("give a whole number from 1 to 4096")
+    return int(text)

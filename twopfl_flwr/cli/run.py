@@ -1,0 +1,49 @@
+"""`twopfl run`."""
+
+from argparse import Namespace, RawDescriptionHelpFormatter
+
+from twopfl_flwr.cli.arguments import AddParser
+
+_HELP = """\
+settings (all are in docs/configuration.md):
+  dataset=   digits, mnist, fashion-mnist, emnist, medmnist, files or sites
+  dataset.root=, dataset.name=   where the data is; the EMNIST split or MedMNIST subset
+  protocol=  poster, scarce, one-labelled, four-labelled or half-percent
+  protocol.clients=, protocol.labels=   how many clients; how many labels, or what share
+  method=    2pfl, labels-only, ideal, fedavg, pl-fl or lpl-fl
+  recipe=    tuned or poster
+  model=     compact, small, wide or resnet18
+  engine=    local, simulation or deployment
+  rounds=[10,7,5]  seed=  device=  out=  resume=true
+
+examples:
+  twopfl run
+  twopfl run dataset=mnist protocol=scarce protocol.labels=120
+  twopfl run dataset=sites dataset.root=hospitals
+  twopfl run -m method=2pfl,labels-only seed=0,1,2 out=runs/comparison
+"""
+
+
+def add_commands(add: AddParser) -> None:
+    run = add(
+        "run", help="train a federation", epilog=_HELP, formatter_class=RawDescriptionHelpFormatter
+    )
+    run.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
+    run.add_argument("settings", nargs="*", metavar="key=value")
+    run.set_defaults(command=_run)
+
+
+def _run(arguments: Namespace) -> None:
+    if arguments.multirun:
+        from twopfl_flwr.engine.sweep import sweep
+
+        sweep(arguments.settings)
+        return
+
+    from twopfl_flwr.config.compose import compose
+
+    settings = compose(arguments.settings)
+
+    from twopfl_flwr.engine.launch import launch
+
+    launch(settings)

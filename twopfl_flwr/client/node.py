@@ -1,0 +1,42 @@
+"""What a node is, by its own config. The server has no say in any of it."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from flwr.app import Context
+
+
+@dataclass(frozen=True)
+class Node:
+    deployed: bool
+    name: str | None
+    data: Path | None
+    results: Path  # Where a deployed site keeps final models.
+    partition: tuple[int, int] | None  # Which one, of how many.
+    device: str | None
+    threads: int | None
+    workers: int
+
+    @classmethod
+    def of(cls, context: Context) -> "Node":
+        config = {key: str(value) for key, value in context.node_config.items()}
+        partition = None
+        if "partition-id" in config:
+            partition = int(config["partition-id"]), int(config["num-partitions"])
+        return cls(
+            deployed=is_deployed(context),
+            name=config.get("name"),
+            data=Path(config["data"]).expanduser() if "data" in config else None,
+            results=Path(config.get("results", "~/twopfl-runs")).expanduser(),
+            partition=partition,
+            device=config.get("device"),
+            threads=int(config["threads"]) if "threads" in config else None,
+            workers=int(config.get("workers", 1)),
+        )
+
+
+def is_deployed(context: Context) -> bool:
+    """True unless this is plainly our own in-process Grid, or an actor of Flower's simulation."""
+    config = context.node_config
+    return "data" in config or not ("workers" in config or "ray" in sys.modules)

@@ -1,0 +1,44 @@
+"""config.yaml: a run's settings as it stored them."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from twopfl_flwr.config.schema import OPERATIONAL, Settings
+from twopfl_flwr.errors import TwopflError, listing
+
+
+def serialise(settings: Settings) -> bytes:
+    fields = settings.but(resume=False).model_dump(mode="json")
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, encoding="utf-8")
+
+
+def read(path: Path) -> Settings:
+    try:
+        return Settings.model_validate(yaml.safe_load(path.read_bytes()))
+    except (OSError, yaml.YAMLError, ValidationError) as error:
+        raise TwopflError(
+            f"{path} is damaged, or is not a run's. Restore it, or choose another out=."
+        ) from error
+
+
+def check_unchanged(before: Settings, now: Settings) -> None:
+    ignored = set(OPERATIONAL) if before.dataset.is_own else {*OPERATIONAL, "dataset.root"}
+    old, new = (dict(_flatten(one.model_dump(mode="json"))) for one in (before, now))
+    if changed := [key for key in old if key not in ignored and old[key] != new[key]]:
+        raise TwopflError(
+            "Cannot resume with settings that alter training: "
+            f"{listing(f'{key} was {old[key]} and is now {new[key]}' for key in changed)}. "
+            "Leave them out, or start a new run in another out=."
+        )
+
+
+def _flatten(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

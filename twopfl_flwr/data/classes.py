@@ -1,0 +1,40 @@
+"""Numbers classes by their names, so that a site which lacks one shifts no other."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from twopfl_flwr.config.schema import MAX_CLASSES
+from twopfl_flwr.data.images import UNLABELLED, Dataset
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.names import identity
+
+
+class UnknownClasses(TwopflError):
+    def __init__(self, where: object, names: list[str], declared: Sequence[str]) -> None:
+        super().__init__(
+            f"{where} has classes that dataset.classes lacks: {listing(map(repr, names))}. "
+            f"Rename them to one of {listing(map(repr, declared))}, or declare them."
+        )
+        self.count = len(names)
+
+
+def renumber(dataset: Dataset, classes: Sequence[str], where: object) -> Dataset:
+    """The same labels, as positions in `classes`."""
+    positions = {identity(name): position for position, name in enumerate(classes)}
+    if unknown := [name for name in dataset.classes if identity(name) not in positions]:
+        raise UnknownClasses(where, unknown, classes)
+    # UNLABELLED, being -1, looks up the last entry.
+    table = np.array([*(positions[identity(name)] for name in dataset.classes), UNLABELLED])
+    splits = {
+        name: replace(part, labels=table[part.labels]) for name, part in dataset.splits.items()
+    }
+    return replace(dataset.with_splits(splits), classes=tuple(classes))
+
+
+def check_count(classes: Sequence[str], where: object) -> None:
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise TwopflError(
+            f"{where} has {len(classes)} distinct labels. Give it 2 to {MAX_CLASSES} classes."
+        )

@@ -1,0 +1,69 @@
+"""Finds the images and label sheets under a folder."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from twopfl_flwr.data import decode, sheets
+from twopfl_flwr.data.cache import stamp
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.layout import MODEL, ROUNDS
+
+MAX_FILES = 2_000_000
+_LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir", "$recycle.bin"}
+_UNSUPPORTED = {"heic", "heif", "avif", "jp2", "jxl", "nii", "nrrd", "svs", "ppm", "pgm", "dng"}
+
+
+@dataclass
+class Found:
+    """Paths are relative, with forward slashes."""
+
+    images: dict[str, str] = field(default_factory=dict)  # With each file's stamp.
+    sheets: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
+
+
+def walk(root: Path) -> Found:
+    if not root.is_dir():
+        raise TwopflError(f"There is no folder {root}. Give a folder of images, or an .npz file.")
+    found = Found()
+    _visit(str(root), "", found, ())
+    return found
+
+
+def _visit(folder: str, prefix: str, found: Found, above: tuple[str, ...]) -> None:
+    if (real := os.path.realpath(folder)) in above:
+        return  # A link back up.
+    try:
+        with os.scandir(folder) as scan:
+            entries = {entry.name: entry for entry in scan}
+    except OSError as error:
+        found.problems.append(f"{prefix or folder} cannot be opened ({error.strerror}).")
+        return
+    if prefix and (ROUNDS in entries or MODEL in entries):
+        return  # A run's figures and guesses are not data.
+    for name in sorted(entries):
+        entry, path = entries[name], prefix + name
+        if is_litter(name):
+            continue
+        suffix = name.rpartition(".")[2].lower()
+        try:
+            if entry.is_dir():
+                _visit(entry.path, f"{path}/", found, (*above, real))
+            elif suffix in sheets.SUFFIXES:
+                found.sheets.append(path)
+            elif suffix in decode.SUFFIXES or (entry.is_file() and decode.is_dicom(entry.path)):
+                found.images[path] = stamp(entry.stat())
+            elif suffix in _UNSUPPORTED:
+                found.problems.append(f"{path} is in an unsupported format. Convert it to PNG.")
+            else:
+                found.others.append(path)
+        except OSError as error:
+            found.problems.append(f"{path} cannot be opened ({error.strerror}).")
+        if len(found.images) + len(found.others) > MAX_FILES:
+            raise TwopflError(f"{folder} brings the files over the limit of {MAX_FILES:,}.")

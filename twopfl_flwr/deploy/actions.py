@@ -1,0 +1,132 @@
+"""What each `twopfl deploy` command does."""
+
+import logging
+import shlex
+from argparse import Namespace
+from contextlib import suppress
+
+from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
+from twopfl_flwr.deploy.processes import alone_in, is_running
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import cores
+
+log = logging.getLogger(__name__)
+
+
+def init(arguments: Namespace) -> None:
+    folder = ServerFolder(arguments.folder)
+    folder.create(Address.parse(arguments.address))
+    for name in arguments.sites:
+        if name not in folder.sites():
+            _invite(folder, name, None)
+    _update_server(folder)
+    log.info("Start the server with: twopfl deploy server %s", shlex.quote(str(folder.path)))
+
+
+def key(arguments: Namespace) -> None:
+    folder = SiteFolder(arguments.folder)
+    folder.make_key()
+    log.info(
+        "Send %s to the coordinator, and copy the invitation that comes back into %s",
+        *(folder.public_key, folder.path),
+    )
+
+
+def add(arguments: Namespace) -> None:
+    try:
+        public = arguments.key.read_bytes() if arguments.key else None
+    except OSError as error:
+        raise TwopflError(f"Cannot read {arguments.key} ({error.strerror}).") from error
+    folder = ServerFolder(arguments.folder)
+    _invite(folder, arguments.name, public)
+    _update_server(folder)
+
+
+def revoke(arguments: Namespace) -> None:
+    folder = ServerFolder(arguments.folder)
+    folder.revoke(arguments.name)
+    _update_server(folder)
+    log.info("%s is revoked", arguments.name)
+
+
+def server(arguments: Namespace) -> None:
+    from twopfl_flwr.deploy.server import commands, serve
+
+    folder = ServerFolder(arguments.folder)
+    listen = Address.parse(arguments.listen).host if arguments.listen else None
+    if not arguments.print:
+        serve(folder, listen)
+        return
+    address = folder.address()
+    folder.secure()
+    with alone_in(folder.state):
+        superlink, nginx = commands(folder, listen)
+    register = shlex.join(["twopfl", "deploy", "init", str(folder.path), "--address", str(address)])
+    print(f"{superlink}\n# Once that is up, register the sites:\n{register}\n{nginx}")
+
+
+def site(arguments: Namespace) -> None:
+    from twopfl_flwr.data.check import overview
+    from twopfl_flwr.deploy.site import Offer, command, take_part
+
+    folder = SiteFolder(arguments.folder)
+    folder.invitation()
+    offer = Offer(
+        arguments.data, arguments.partition, arguments.device, arguments.threads or cores()
+    )
+    if arguments.print:
+        print(command(folder, offer))
+        return
+    if not offer.partition:
+        # Now, the person who can put the data right is still watching.
+        log.info("%s", overview(offer.data))
+    take_part(folder, offer)
+
+
+def status(arguments: Namespace) -> None:
+    """Fails unless all is up, and so serves as a health check."""
+    if (own := SiteFolder(arguments.folder)).is_site:
+        from twopfl_flwr.deploy.site import unreachable
+
+        name = own.invitation().name
+        if not is_running(own.state):
+            raise TwopflError(f"{name} is not running. Start it with `twopfl deploy site`.")
+        if reason := unreachable(own):
+            raise TwopflError(f"{name} is running, but {reason}.")
+        log.info("%s is running, and reaches the server", name)
+        return
+
+    from twopfl_flwr.deploy.server import reach
+
+    folder = ServerFolder(arguments.folder)
+    with reach(folder) as control:
+        nodes, jobs = control.nodes(), len(control.unfinished())
+    log.info("Serving on %s; %d jobs running", folder.address(), jobs)
+    for name, public in folder.sites().items():
+        online = public in nodes and nodes[public].status == "online"
+        log.info("  %s: %s", name, "online" if online else "offline")
+
+
+def stop(arguments: Namespace) -> None:
+    from twopfl_flwr.deploy.server import reach
+
+    with reach(ServerFolder(arguments.folder)) as control:
+        for run in (runs := control.unfinished()):
+            control.stop(run)
+    log.info("Stopped %d jobs. Each can be resumed", len(runs))
+
+
+def _invite(folder: ServerFolder, name: str, public: bytes | None) -> None:
+    invitation = folder.add(name, public)
+    care = "" if public else " It holds the site's private key, so send it safely."
+    log.info("Give the folder %s to %s.%s", invitation.path, name, care)
+
+
+def _update_server(folder: ServerFolder) -> None:
+    """A server that is down reads the sites when it starts."""
+    if folder.port():
+        from twopfl_flwr.deploy.control import Unreachable
+        from twopfl_flwr.deploy.server import reach, register
+
+        with suppress(Unreachable), reach(folder) as control:
+            register(folder, control)

@@ -1,0 +1,226 @@
+"""The coordinator's folder and a site's: what each holds, and who may read it."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from twopfl_flwr.config.schema import Frozen
+from twopfl_flwr.deploy import credentials
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.storage import explained, write_whole
+
+FOLDER_VARIABLE = "TWOPFL_DEPLOYMENT"
+DEFAULT_PORT = 8443
+_OWNER_ONLY = 0o600
+
+
+class Address(Frozen):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            parts = urlsplit(f"//{text.removeprefix('https://').rstrip('/')}")
+            host, port = parts.hostname or "", parts.port or DEFAULT_PORT
+            if not re.fullmatch(r"[a-z0-9.:_-]+", host) or parts.path or parts.username:
+                raise ValueError
+        except ValueError as error:
+            raise TwopflError(
+                f"Cannot read the address {text!r}. Write HOST or HOST:PORT, as sites reach it."
+            ) from error
+        if host in ("0.0.0.0", "::"):
+            raise TwopflError(f"No site can reach {host}. Give this machine's name or address.")
+        return cls(host=host, port=port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Invitation(Frozen):
+    name: str
+    server: Address
+
+
+@dataclass(frozen=True)
+class _Folder:
+    path: Path
+
+    @property
+    def authority(self) -> Path:
+        return self.path / "ca.crt"
+
+    @property
+    def state(self) -> Path:
+        """What the running processes write. It can be deleted while they are stopped."""
+        return self.path / "state"
+
+    def secure(self) -> None:
+        """Close the folder to other users and to git. A copy may have lost either."""
+        with explained(self.path):
+            self.state.mkdir(parents=True, exist_ok=True)
+            self.path.chmod(0o700)
+            for key in self.path.glob("*.key"):
+                key.chmod(_OWNER_ONLY)
+        write_whole(self.path / ".gitignore", b"*\n")
+
+    def _check_unused(self, *own: str) -> None:
+        """Or we would take over somebody's permissions and .gitignore."""
+        ours = {"state", ".gitignore", "ca.crt", *own}
+        if self.path.is_file() or (
+            self.path.exists() and {entry.name for entry in self.path.iterdir()} - ours
+        ):
+            raise TwopflError(f"{self.path} holds other files. Name a new or empty folder.")
+
+
+class SiteFolder(_Folder):
+    @property
+    def key(self) -> Path:
+        return self.path / "site.key"
+
+    @property
+    def public_key(self) -> Path:
+        return self.path / "site.pub"
+
+    @property
+    def _invitation(self) -> Path:
+        return self.path / "site.json"
+
+    @property
+    def is_site(self) -> bool:
+        return self._invitation.exists()
+
+    def make_key(self) -> bytes:
+        """Returns the public half. A key that is already there stays."""
+        if not (self.key.exists() and self.public_key.exists()):
+            if not self.is_site:
+                self._check_unused(self.public_key.name)
+            self.secure()
+            private, public = credentials.key_pair()
+            write_whole(self.public_key, public)
+            write_whole(self.key, private, _OWNER_ONLY)
+        return self.public_key.read_bytes()
+
+    def invite(self, invitation: Invitation, authority: bytes) -> None:
+        self.secure()
+        write_whole(self.authority, authority)
+        write_whole(self._invitation, invitation.model_dump_json(indent=1).encode())
+
+    def invitation(self) -> Invitation:
+        if missing := [p.name for p in (self._invitation, self.authority) if not p.exists()]:
+            raise TwopflError(
+                f"{self.path} has no {listing(missing)}. Copy the coordinator's invitation into it."
+            )
+        if not self.key.exists():
+            raise TwopflError(
+                f"{self.path} has no {self.key.name}. Copy this invitation into the folder that "
+                "`twopfl deploy key` made, and start the site from there."
+            )
+        try:
+            return Invitation.model_validate_json(self._invitation.read_bytes())
+        except ValidationError as error:
+            raise TwopflError(f"{self._invitation} is damaged. Copy it again.") from error
+
+
+class ServerFolder(_Folder):
+    """A site is registered for as long as its public key is in sites/."""
+
+    @property
+    def certificate(self) -> Path:
+        return self.path / "server.crt"
+
+    @property
+    def key(self) -> Path:
+        return self.path / "server.key"
+
+    @property
+    def _settings(self) -> Path:
+        return self.path / "server.json"
+
+    def create(self, address: Address) -> None:
+        if self._settings.exists():
+            if self.address() != address:
+                raise TwopflError(
+                    f"{self.path} is set up for {self.address()}. Use another folder for {address}."
+                )
+            return
+        self._check_unused(self.certificate.name, self.key.name)
+        self.secure()
+        made = credentials.certificates(address.host)
+        write_whole(self.authority, made.authority)
+        write_whole(self.certificate, made.server)
+        write_whole(self.key, made.server_key, _OWNER_ONLY)
+        write_whole(self._settings, address.model_dump_json(indent=1).encode())
+
+    def address(self) -> Address:
+        try:
+            return Address.model_validate_json(self._settings.read_bytes())
+        except (OSError, ValidationError) as error:
+            raise TwopflError(
+                f"{self.path} is not a server's folder. Name the one from `twopfl deploy init`."
+            ) from error
+
+    def sites(self) -> dict[str, bytes]:
+        """Public keys by name."""
+        paths = sorted((self.path / "sites").glob("*.pub"))
+        keys = {path.stem: credentials.as_registered(path.read_bytes()) for path in paths}
+        return {name: key for name, key in keys.items() if key}
+
+    def add(self, name: str, public: bytes | None) -> SiteFolder:
+        """Returns the invitation. Without the site's own `public` key, a private one is in it."""
+        invitation, sites = Invitation(name=name, server=self.address()), self.sites()
+        if not re.fullmatch(r"\w[\w.-]{0,59}", name):
+            raise TwopflError(f"A site cannot be called {name!r}. Use letters, digits, - _ and .")
+        if name.casefold() in map(str.casefold, sites):
+            raise TwopflError(
+                f"There is already a site {name}. Revoke it first, or choose another name."
+            )
+        if public is not None:
+            if not (key := credentials.as_registered(public)):
+                raise TwopflError(
+                    "That is no public key. Give the site.pub of `twopfl deploy key`."
+                )
+            if owners := [other for other in sites if sites[other] == key]:
+                raise TwopflError(f"That key is {owners[0]}'s. Each site needs its own.")
+        site = self.invitation_of(name)
+        site.invite(invitation, self.authority.read_bytes())
+        with explained(self.path / "sites"):
+            (self.path / "sites").mkdir(exist_ok=True)
+        write_whole(self.path / "sites" / f"{name}.pub", public or site.make_key())
+        return site
+
+    def revoke(self, name: str) -> None:
+        self.address()
+        if name not in self.sites():
+            raise TwopflError(
+                f"There is no site {name!r}. The sites: {listing(self.sites()) or 'none'}."
+            )
+        (self.path / "sites" / f"{name}.pub").unlink()
+        # Or adding the name again would bring the revoked key back.
+        site = self.invitation_of(name)
+        for path in (site.key, site.public_key):
+            path.unlink(missing_ok=True)
+
+    def invitation_of(self, name: str) -> SiteFolder:
+        return SiteFolder(self.path / "invitations" / name)
+
+    def port(self) -> int | None:
+        """The SuperLink's, on loopback, when it last started."""
+        path = self.state / "port"
+        return int(path.read_text()) if path.exists() else None
+
+    def note_port(self, port: int) -> None:
+        write_whole(self.state / "port", str(port).encode())
+
+    def nodes(self) -> dict[int, str]:
+        """The sites' names by Flower's node id, which changes whenever the server starts."""
+        names = json.loads((self.state / "nodes.json").read_bytes())
+        return {int(node): name for node, name in names.items()}
+
+    def note_nodes(self, names: dict[int, str]) -> None:
+        write_whole(self.state / "nodes.json", json.dumps(names).encode())

@@ -1,0 +1,93 @@
+"""Starts Flower's programs and nginx so that none outlives the command that started it."""
+
+import ctypes
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock, Timeout
+
+from twopfl_flwr.errors import TwopflError
+
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
+_STOP_SECONDS = 10
+_BIN = Path(sys.executable).parent
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return " ".join([*variables, shlex.join(self.words)])
+
+
+def flower(program: str, home: Path, *arguments: object, **variables: str) -> Command:
+    """One of Flower's programs, which keeps to its own home and makes no calls to Flower's."""
+    environment = {
+        "FLWR_HOME": str(home),
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+    }
+    return Command([program, *map(str, arguments)], environment | variables)
+
+
+@contextmanager
+def running(
+    command: Command, output: IO[Any] | int | None = None
+) -> Iterator[subprocess.Popen[str]]:
+    """In a process group of its own, all of which is ended on the way out."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    # Flower's programs start each other by name.
+    path = {"PATH": f"{_BIN}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
+    process = subprocess.Popen(
+        command.words,
+        env=os.environ | path | {"PYTHONUNBUFFERED": "1"} | command.environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+        # So that it is told to stop even if we are killed outright.
+        preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+    )
+    with process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            try:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_STOP_SECONDS)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def alone_in(state: Path) -> Iterator[None]:
+    try:
+        lock = FileLock(state / "lock", blocking=False).acquire()
+    except Timeout as error:
+        raise TwopflError(f"{state.parent} is already running. Stop that one first.") from error
+    with lock:
+        yield
+
+
+def is_running(state: Path) -> bool:
+    try:
+        with alone_in(state):
+            return False
+    except TwopflError:
+        return True

@@ -1,0 +1,78 @@
+"""nginx in front of the SuperLink.
+
+Flower serves its control API, which runs any code at every site, on the nodes' port and without
+authentication. So that port stays on loopback, and nginx passes on the nodes' own calls only.
+"""
+
+import os
+import shutil
+import socket
+
+from twopfl_flwr.deploy.folders import ServerFolder
+from twopfl_flwr.deploy.processes import Command
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.storage import write_whole
+
+_CALLS = (
+    "activate-node|deactivate-node|send-node-heartbeat|pull-messages|push-messages|get-run|get-fab"
+    "|push-object|pull-object|confirm-message-received"
+)
+# Relative paths start at this file's folder, so no user's text gets into it.
+_CONFIG = """\
+daemon off;
+pid nginx.pid;
+worker_processes auto;
+events {{ worker_connections 4096; }}
+http {{
+    access_log off;
+    server_tokens off;
+    client_body_temp_path nginx-temp;
+    proxy_temp_path nginx-temp;
+    fastcgi_temp_path nginx-temp;
+    uwsgi_temp_path nginx-temp;
+    scgi_temp_path nginx-temp;
+    upstream superlink {{
+        server 127.0.0.1:{superlink};
+        keepalive 32;
+        keepalive_timeout 3s;  # Less than the SuperLink's own.
+    }}
+    server {{
+        {listen}
+        ssl_certificate ../server.crt;
+        ssl_certificate_key ../server.key;
+        ssl_protocols TLSv1.2 TLSv1.3;
+        client_max_body_size 64m;  # Flower cuts weights into smaller pieces.
+        # The address is built afresh from the match, so no other path can be smuggled through.
+        location ~ ^/v1/fleet/({calls})$ {{
+            limit_except POST {{ deny all; }}
+            proxy_pass https://superlink/v1/fleet/$1;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_request_buffering off;
+            proxy_buffering off;
+        }}
+        location / {{ return 404; }}
+    }}
+}}
+"""
+
+
+def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Command:
+    search = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
+    if not (nginx := shutil.which("nginx", path=search)):
+        raise TwopflError("The server needs nginx. Install it, as with `apt install nginx-light`.")
+    port = folder.address().port
+    hosts = [f"[{listen}]" if ":" in listen else listen] if listen else _everywhere(folder)
+    lines = " ".join(f"listen {host}:{port} ssl;" for host in hosts)
+    config = folder.state / "nginx.conf"
+    write_whole(
+        config, _CONFIG.format(listen=lines, superlink=superlink_port, calls=_CALLS).encode()
+    )
+    return Command([nginx, "-p", str(folder.state), "-c", str(config), "-e", "stderr"])
+
+
+def _everywhere(folder: ServerFolder) -> list[str]:
+    host = folder.address().host
+    if host in ("localhost", "127.0.0.1"):
+        return ["127.0.0.1"]
+    return ["0.0.0.0", "[::]"] if socket.has_dualstack_ipv6() else ["0.0.0.0"]

@@ -1,0 +1,104 @@
+"""The coordinator's server: Flower's SuperLink on loopback, and nginx facing the sites."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock
+
+from twopfl_flwr.deploy import proxy
+from twopfl_flwr.deploy.control import Control, Unreachable, connect
+from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
+from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_running, running
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.host import free_port
+from twopfl_flwr.storage import write_whole
+
+log = logging.getLogger(__name__)
+
+
+def commands(folder: ServerFolder, listen: str | None) -> tuple[Command, Command]:
+    """The SuperLink keeps its state in memory, so that a restart leaves no half-run job behind."""
+    port = free_port()
+    superlink = flower(
+        "flower-superlink",
+        folder.state / "flower",
+        *("--host", "127.0.0.1", "--port", port),
+        *("--ssl-ca-certfile", folder.authority),
+        *("--ssl-certfile", folder.certificate, "--ssl-keyfile", folder.key),
+        "--enable-supernode-auth",
+        "--disable-runtime-dependency-installation",
+        **{FOLDER_VARIABLE: str(folder.path)},
+    )
+    nginx = proxy.command(folder, listen, port)
+    folder.note_port(port)
+    # With FLWR_HOME set to the folder above, `flwr` itself reaches this server.
+    connection = (
+        f'[superlink]\ndefault = "twopfl"\n\n[superlink.twopfl]\naddress = "127.0.0.1:{port}"\n'
+    )
+    (folder.state / "flower").mkdir(exist_ok=True)
+    write_whole(
+        folder.state / "flower/config.toml",
+        f"{connection}root-certificates = '{folder.authority}'\n".encode(),
+    )
+    return superlink, nginx
+
+
+def serve(folder: ServerFolder, listen: str | None) -> None:
+    """Until interrupted, or until one of the two programs fails."""
+    address = folder.address()
+    folder.secure()
+    path = folder.state / "server.log"
+    with alone_in(folder.state), path.open("w") as output:
+        superlink_command, nginx_command = commands(folder, listen)
+        with running(superlink_command, output) as superlink:
+            with _connect(folder) as control:
+                control.await_start(superlink, path)
+                register(folder, control)
+            # Only now, as a site that came before it was registered would be turned away.
+            with running(nginx_command, output) as nginx:
+                while nginx.poll() is None and not _has_pid(folder, nginx.pid):
+                    time.sleep(0.05)
+                if nginx.poll() is None:
+                    sites = listing(folder.sites()) or "none yet"
+                    log.info("Serving on %s. Sites: %s. Flower's log: %s", address, sites, path)
+                while superlink.poll() is None and nginx.poll() is None:
+                    time.sleep(0.2)
+                failed = "Flower's SuperLink" if nginx.poll() is None else "nginx"
+    last_line = path.read_text().strip().rpartition("\n")[2]
+    raise TwopflError(f"{failed} stopped. Its log, {path}, ends: {last_line}")
+
+
+def register(folder: ServerFolder, control: Control) -> None:
+    with FileLock(folder.state / "register.lock"):
+        folder.note_nodes(control.register_only(folder.sites()))
+
+
+@contextmanager
+def reach(folder: ServerFolder) -> Iterator[Control]:
+    folder.address()
+    try:
+        with _connect(folder) as control:
+            control.nodes()
+    except Unreachable as error:
+        state = "has not finished starting" if is_running(folder.state) else "is not running"
+        raise Unreachable(
+            f"The server {state}. Start it with `twopfl deploy server {folder.path}`."
+        ) from error
+    with _connect(folder) as control:
+        yield control
+
+
+@contextmanager
+def _connect(folder: ServerFolder) -> Iterator[Control]:
+    if not (port := folder.port()):
+        raise Unreachable
+    with connect(port, folder.authority) as control:
+        yield control
+
+
+def _has_pid(folder: ServerFolder, pid: int) -> bool:
+    """nginx writes it once it is listening."""
+    path = folder.state / "nginx.pid"
+    return path.exists() and path.read_text().strip() == str(pid)

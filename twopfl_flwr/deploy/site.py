@@ -1,0 +1,131 @@
+"""A site: Flower's SuperNode, started again whenever it stops."""
+
+import logging
+import re
+import ssl
+import subprocess
+import threading
+import time
+from dataclasses import dataclass
+from http.client import HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import IO
+
+import tomli_w
+
+from twopfl_flwr.data.cache import CACHE_VARIABLE
+from twopfl_flwr.deploy.folders import SiteFolder
+from twopfl_flwr.deploy.processes import Command, alone_in, flower, running
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import free_port
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 2
+# Flower counts a node that died as online for a minute, and turns away its successor until then.
+_REFUSED_SECONDS = 75
+_FLOWERS_OWN = re.compile(r"(\x1b\[\d+m)?(DEBUG|INFO|WARNING|ERROR) *(\x1b\[0m)?:")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a site brings. All of it goes into its node config, which the server cannot change."""
+
+    data: Path
+    partition: tuple[int, int] | None
+    device: str
+    threads: int
+
+
+def command(folder: SiteFolder, offer: Offer) -> Command:
+    invitation = folder.invitation()
+    folder.secure()
+    config: dict[str, str | int] = {
+        "name": invitation.name,
+        "data": str(offer.data),
+        "results": str(folder.path / "runs"),
+        "device": offer.device,
+        "threads": offer.threads,
+    }
+    if offer.partition:
+        config["partition-id"], config["num-partitions"] = offer.partition
+    (path := folder.state / "node.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+    return flower(
+        "flower-supernode",
+        folder.state / "flower",
+        *("--superlink", invitation.server, "--root-certificates", folder.authority),
+        *("--auth-supernode-private-key", folder.key, "--node-config", path),
+        *("--host", "127.0.0.1", "--port", free_port()),
+        **{CACHE_VARIABLE: str(folder.state / "decoded")},
+    )
+
+
+def take_part(folder: SiteFolder, offer: Offer) -> None:
+    """Until interrupted, or until the server has refused this site for good."""
+    invitation = folder.invitation()
+    folder.secure()
+    refused_since, path = None, folder.state / "site.log"
+    with alone_in(folder.state), path.open("w", buffering=1, encoding="utf-8") as own_log:
+        log.info("Site %s. Flower's log: %s", invitation.name, path)
+        while True:
+            if _await_server(folder):
+                refused_since = None
+            if _run_node(command(folder, offer), own_log):
+                refused_since = None
+                log.info("The connection has ended; connecting again")
+            elif refused_since is None:
+                refused_since = time.monotonic()
+                log.info("Not let in yet. After a crash, that is normal for a minute")
+            elif time.monotonic() - refused_since > _REFUSED_SECONDS:
+                raise TwopflError(
+                    f"The server refuses {invitation.name}: it is not registered, was revoked, is "
+                    f"running elsewhere, or has a wrong clock. Ask the coordinator, and see {path}."
+                )
+            time.sleep(_RETRY_SECONDS)
+
+
+def unreachable(folder: SiteFolder) -> str | None:
+    """Why the server does not answer, if it does not."""
+    server = folder.invitation().server
+    context = ssl.create_default_context(cafile=folder.authority)
+    connection = HTTPSConnection(server.host, server.port, timeout=10, context=context)
+    try:
+        connection.connect()
+    except ssl.SSLCertVerificationError as error:
+        raise TwopflError(
+            f"{server} is not the server that invited this site ({error.verify_message}). "
+            "Ask the coordinator for a new invitation."
+        ) from error
+    except (OSError, HTTPException) as error:
+        return f"{server} does not answer ({getattr(error, 'strerror', None) or error})"
+    finally:
+        connection.close()
+    return None
+
+
+def _await_server(folder: SiteFolder) -> bool:
+    """Whether it had to wait."""
+    told = None
+    while reason := unreachable(folder):
+        if reason != told:
+            log.info("Waiting for the server: %s", told := reason)
+        time.sleep(_RETRY_SECONDS)
+    return told is not None
+
+
+def _run_node(node_command: Command, own_log: IO[str]) -> bool:
+    """Whether the server let it in. Our own lines are shown; Flower's go to the log alone."""
+    admitted = threading.Event()
+
+    def relay(lines: IO[str]) -> None:
+        for line in lines:
+            own_log.write(line)
+            if "SuperNode ID:" in line:
+                admitted.set()
+                log.info("Connected, and waiting for a job")
+            elif admitted.is_set() and line.strip() and not _FLOWERS_OWN.match(line):
+                log.info("%s", line.rstrip())
+
+    with running(node_command, subprocess.PIPE) as node:
+        threading.Thread(target=relay, args=[node.stdout], daemon=True).start()
+        node.wait()
+    return admitted.is_set()

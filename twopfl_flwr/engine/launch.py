@@ -1,0 +1,29 @@
+"""Hands a job to the engine that its settings name."""
+
+from pathlib import Path
+
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
+
+
+def launch(settings: Settings) -> Path:
+    """Returns the folder of the finished run."""
+    settings = with_absolute_paths(settings)
+    if settings.dataset.source == "sites" and settings.engine == "deployment":
+        settings.dataset.declared()
+    elif settings.dataset.source == "sites":
+        from twopfl_flwr.data.sites import site_paths
+
+        clients = len(site_paths(settings.dataset))
+        settings = settings.but(protocol=settings.protocol.but(clients=clients))
+    folder = RunFolder(settings)  # Refuses before anything slow is imported.
+
+    if settings.engine == "local":
+        from twopfl_flwr.engine.local import run_locally
+
+        run_locally(settings)
+    else:
+        from twopfl_flwr.engine import remote
+
+        (remote.deploy if settings.engine == "deployment" else remote.simulate)(settings)
+    return folder.path

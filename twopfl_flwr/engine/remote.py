@@ -1,0 +1,79 @@
+"""Runs a job on a SuperLink: the deployment's, or a simulation's that lives as long as the job."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from flwr.proto.federation_config_pb2 import SimulationConfig
+
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.deploy.control import Control, connect
+from twopfl_flwr.deploy.folders import ServerFolder
+from twopfl_flwr.deploy.processes import flower, running
+from twopfl_flwr.deploy.server import reach
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import free_port
+from twopfl_flwr.run.folder import resume_hint
+
+log = logging.getLogger(__name__)
+_GPU_SHARE = 0.1
+# What Flower logs when the app raises. A traceback follows.
+_RAISED = ("raised an exception", "An exception was raised")
+
+
+def deploy(settings: Settings) -> None:
+    with reach(ServerFolder(Path(settings.deployment))) as control:
+        _follow(control, control.start(settings.model_dump_json()), settings)
+
+
+def simulate(settings: Settings) -> None:
+    from twopfl_flwr.learning.devices import select_devices
+
+    on_gpu = select_devices(settings.device)[0].type == "cuda"
+    nodes = SimulationConfig(
+        num_supernodes=settings.protocol.clients,
+        client_resources_num_cpus=settings.threads,
+        client_resources_num_gpus=_GPU_SHARE * on_gpu,
+    )
+    with tempfile.TemporaryDirectory() as home:
+        port, path = free_port(), Path(home, "superlink.log")
+        command = flower(
+            "flower-superlink",
+            Path(home),
+            *("--simulation", "--insecure", "--host", "127.0.0.1", "--port", port),
+            "--disable-runtime-dependency-installation",
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Binds Ray to loopback.
+        )
+        with (
+            path.open("w") as output,
+            running(command, output) as superlink,
+            connect(port, None) as control,
+        ):
+            control.await_start(superlink, path)
+            _follow(control, control.start(settings.model_dump_json(), nodes), settings)
+
+
+def _follow(control: Control, run: int, settings: Settings) -> None:
+    """Print the job's log. Flower's traceback is held back if the error is one of ours."""
+    trace: list[str] = []
+    finished = False
+    try:
+        for chunk in control.log(run):
+            for line in chunk.splitlines(keepends=True):
+                if trace or any(sign in line for sign in _RAISED):
+                    trace.append(line)
+                else:
+                    print(line, end="", flush=True)
+        failure, finished = control.failure(run), True
+    except KeyboardInterrupt:
+        control.stop(run)
+        raise
+    finally:
+        if not finished:
+            log.info("%s", resume_hint(settings))
+    if failure is None:
+        return
+    if any(TwopflError.__name__ in line for line in trace):
+        raise TwopflError(failure.partition("exception: ")[2] or failure)
+    raise TwopflError(f"The job ended early: {failure}\n{''.join(trace)}{resume_hint(settings)}")

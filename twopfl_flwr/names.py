@@ -1,0 +1,28 @@
+"""When two spellings name the same class, or the same group."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+_WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})([.,]00?)?")
+
+
+def spelling(name: str) -> str:
+    """Without stray spaces, or the .0 that a spreadsheet adds."""
+    name = " ".join(unicodedata.normalize("NFC", name).split())
+    return number[1] if (number := _WHOLE_NUMBER.fullmatch(name)) else name
+
+
+def identity(name: str) -> str:
+    name = spelling(name)
+    return str(int(name)) if _WHOLE_NUMBER.fullmatch(name) else name.casefold()
+
+
+def distinct(names: Iterable[str]) -> tuple[str, ...]:
+    """Each class once, as it is most often spelt: numbers by value, then words by alphabet."""
+    spellings: dict[str, str] = {}
+    for name, _ in Counter(names).most_common():
+        spellings.setdefault(identity(name), spelling(name))
+    numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, spellings), key=int)
+    return tuple(spellings[key] for key in numbers + sorted(spellings.keys() - set(numbers)))

@@ -1,0 +1,39 @@
+"""Writing files so that a kill, a power cut or a full disk leaves the old version whole."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from twopfl_flwr.errors import TwopflError
+
+
+def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
+    partial = path.with_name(f"{path.name}.part")
+    with explained(path):
+        try:
+            partial.unlink(missing_ok=True)
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def append(path: Path, content: bytes) -> None:
+    with explained(path), path.open("ab") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TwopflError(
+            f"Cannot write {path} ({error.strerror}). Make room, or choose another place."
+        ) from error

@@ -1,0 +1,26 @@
+"""What the federation holds, from its clients' profiles."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.messages import Profile
+from twopfl_flwr.strategy.averaging import label_worth
+
+
+class Census:
+    """Only clients of the types that the method uses count, but LDR is a share of all images."""
+
+    def __init__(self, settings: Settings, clients: Collection[Profile]) -> None:
+        self.types = {kind for phase in settings.method.phases for kind in phase.types}
+        used = [client for client in clients if client.type in self.types]
+        self.labelled = sum(client.labelled for client in used)
+        self._unlabelled = sum(client.unlabelled for client in used)
+        self._images = sum(client.labelled + client.unlabelled for client in clients)
+        counts = 1 + np.sum([client.labels_by_class for client in used], axis=0)
+        self.label_frequency: list[float] = (counts / counts.mean()).tolist()
+        self.worth = label_worth(settings.recipe.label_share, self.labelled, self._unlabelled)
+
+    def ldr(self, pseudo_label_ratio: float) -> float:
+        return (self.labelled + pseudo_label_ratio * self._unlabelled) / self._images

@@ -1,0 +1,212 @@
+"""The roll of a deployment, where sites come and go.
+
+A site that fails in any way is struck off and asked again what it holds. It is back once it
+answers, which covers a restart, a late start and a slow round alike, and holds up nobody.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from twopfl_flwr.config.schema import ClientType, Settings
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.messages import Failure, OtherClasses, Profile
+from twopfl_flwr.strategy.exchange import TIMED_OUT, send
+from twopfl_flwr.strategy.roll import Roll
+
+log = logging.getLogger(__name__)
+Register = Callable[[], dict[int, str]]  # The names of the sites that may join, by node.
+_REFRESH_SECONDS = 0.25
+_RETRY_SECONDS = 10  # Before a site that could not say what it holds is asked again.
+_REMINDER_SECONDS = 30
+_REASONS: dict[int, str] = {
+    Failure.DATA: "it cannot use its data or its disk; its own log says why",
+    Failure.DEVICE: "its GPU is missing or out of memory",
+    Failure.UNEXPECTED: "it failed; its own log says why",
+    TIMED_OUT: "it did not answer in time",
+}
+
+
+class DeployedRoll(Roll):
+    def __init__(
+        self,
+        grid: Grid,
+        settings: Settings,
+        known: dict[str, Profile],
+        classes: int,
+        register: Register,
+    ) -> None:
+        super().__init__(grid, settings, known)
+        self._classes, self._register = classes, register
+        self._names: dict[int, str] = {}
+        self._asked: dict[str, tuple[int, float]] = {}  # Open questions: to whom, and when.
+        self._retry_at: dict[int, float] = {}
+        self._excuses: dict[str, str] = {}
+        self._other_classes: dict[int, int] = {}
+        self._begun = False
+        self._short_since: float | None = None
+        self._refreshed = self._reminded = -math.inf
+
+    def gather(self) -> None:
+        """Offline sites get `grace`. One that is first reading its data gets `timeout`."""
+        started = self._reminded = time.monotonic()
+        self._refresh()
+        if absent := self.absent():
+            log.info("Waiting for %s", listing(absent))
+        while self.absent() or self._asked:
+            fresh = any(self._name(node) not in self._excuses for node, _ in self._asked.values())
+            patience = self._settings.timeout if fresh and not self._begun else self._settings.grace
+            if time.monotonic() - started > patience:
+                break
+            if self._other_classes and not self._begun and not fresh:
+                break
+            self._remind(f"Waiting for {self._absentees()}")
+            self._pause()
+        if not self._begun:
+            self.await_quorum(self._settings.method.phases[0].types)
+        self._begun = True
+
+    def await_quorum(self, types: Collection[ClientType]) -> None:
+        self._refresh()
+        while True:
+            self._refuse_other_classes()
+            if not (shortfall := self._shortfall(types)):
+                return
+            self._check_patience(shortfall)
+            self._remind(f"Waiting, as {shortfall}. Missing: {self._absentees()}")
+            self._pause()
+
+    def waiting(self, nodes: list[int], seconds: float) -> None:
+        if time.monotonic() - self._refreshed > _REFRESH_SECONDS:
+            self._refresh()
+        if seconds > _REMINDER_SECONDS:
+            self._remind(f"Waiting for {listing(map(self._name, nodes))} ({seconds:.0f} s so far)")
+
+    def failed(self, node: int, reply: Message) -> None:
+        # Only the code is read. The text is the sender's, and has no place in our log.
+        self._strike_off(node, _REASONS.get(reply.error.code, "it went offline or crashed"))
+
+    def drop(self, node: int, reason: str) -> None:
+        self._strike_off(node, f"its update was dropped, as {reason}")
+
+    def round_stands(self, number: int, labels_lost: bool) -> bool:
+        shortfall = "no site with labels has answered" if labels_lost else self._shortfall(None)
+        if not shortfall:
+            self._short_since = None
+            return True
+        self._check_patience(shortfall)
+        log.warning("Round %d will be sent again, as %s", number, shortfall)
+        self._reminded = -math.inf
+        return False
+
+    def absent(self) -> list[str]:
+        return sorted(self._members() - {client.name for client in self.present.values()})
+
+    def _members(self) -> set[str]:
+        """A revoked site is no longer waited for."""
+        return set(self._names.values()) or set(self.known)
+
+    def _name(self, node: int) -> str:
+        client = self.present.get(node)
+        return client.name if client else self._names.get(node, f"node {node}")
+
+    def _absentees(self) -> str:
+        names = (f"{name} ({self._excuses.get(name, 'no answer yet')})" for name in self.absent())
+        return listing(names) or "nobody who is registered"
+
+    def _shortfall(self, types: Collection[ClientType] | None) -> str | None:
+        needed = self._settings.quorum or max(1, math.ceil(len(self._members()) / 2))
+        if len(self.present) < needed:
+            return f"{len(self.present)} of the {needed} sites needed are here"
+        if types and not any(c.labelled and c.type in types for c in self.present.values()):
+            return "no site with labels is here"
+        return None
+
+    def _check_patience(self, shortfall: str) -> None:
+        self._short_since = self._short_since or time.monotonic()
+        if time.monotonic() - self._short_since > self._settings.wait:
+            raise TwopflError(
+                f"Stopped after waiting {self._settings.wait:g} s, as {shortfall}. "
+                f"Missing: {self._absentees()}. Start those sites, or lower quorum."
+            )
+
+    def _refuse_other_classes(self) -> None:
+        if self._other_classes and not self._begun:
+            counts = (f"{self._name(node)} has {n}" for node, n in self._other_classes.items())
+            raise TwopflError(
+                f"Some sites have class names that dataset.classes lacks: {listing(counts)}. "
+                "Each one's own log names them. Have them renamed, or declare them."
+            )
+
+    def _remind(self, line: str) -> None:
+        if time.monotonic() - self._reminded > _REMINDER_SECONDS:
+            self._reminded = time.monotonic()
+            log.info("%s", line)
+
+    def _pause(self) -> None:
+        time.sleep(_REFRESH_SECONDS)
+        self._refresh()
+
+    def _strike_off(self, node: int, reason: str) -> None:
+        name = self._name(node)
+        self.present = {key: client for key, client in self.present.items() if key != node}
+        if self._excuses.get(name) != reason:
+            log.warning("%s is missing: %s", name, reason)
+        self._excuses[name] = reason
+
+    def _refresh(self) -> None:
+        """Take in the answers that have come, and ask whoever is online and not on the roll."""
+        now = self._refreshed = time.monotonic()
+        online, self._names = set(self._grid.get_node_ids()), self._register()
+        for node in self.present.keys() - online:
+            self._strike_off(node, "it went offline, or was revoked")
+        for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
+            node, _ = self._asked.pop(reply.metadata.reply_to_message_id)
+            if reply.has_error():
+                self.failed(node, reply)
+            else:
+                self._admit(node, reply.content)
+            if node not in self.present:
+                self._retry_at[node] = now + _RETRY_SECONDS
+        # A node that restarts between two looks forgets its question, so none stays open for ever.
+        limit = self._settings.timeout
+        self._asked = {key: ask for key, ask in self._asked.items() if now - ask[1] < limit}
+        strangers = online - self.present.keys() - {node for node, _ in self._asked.values()}
+        if due := [node for node in strangers if self._retry_at.get(node, 0) <= now]:
+            for key, question in send(self._grid, self._questions(due)).items():
+                self._asked[key] = question.metadata.dst_node_id, now
+
+    def _admit(self, node: int, content: RecordDict) -> None:
+        with suppress(KeyError, ValueError):
+            count = self._other_classes[node] = OtherClasses.unpack(content).count
+            self._strike_off(node, f"{count} of its class names are not in dataset.classes")
+            return
+        self._other_classes.pop(node, None)
+        client = self._profile(node, content)
+        if client is None:
+            self._strike_off(node, "its answer is malformed")
+        elif any(other.name == client.name for other in self.present.values()):
+            self._strike_off(node, "another site has its name")
+        else:
+            if self._has_changed(client):
+                log.warning("The data of %s has changed since the run began", client.name)
+            log.info("%s joined: Type %s", client.name, client.type)
+            self._excuses.pop(client.name, None)
+            self._enrol({node: client})
+
+    def _profile(self, node: int, content: RecordDict) -> Profile | None:
+        try:
+            client = Profile.unpack(content)
+        except (KeyError, ValueError):
+            return None
+        if len(client.labels_by_class) != self._classes or client.held_out > client.labelled:
+            return None
+        if not client.labelled + client.unlabelled:
+            return None
+        # The name that goes with its key outranks the one that it gives itself.
+        return client.but(name=self._names.get(node, client.name), device=None)

@@ -1,0 +1,99 @@
+"""Who is here, learnt by asking. In a simulation everybody is, or the job has failed."""
+
+import logging
+import time
+from collections.abc import Collection, Iterable
+
+from flwr.app import Message, MessageType
+from flwr.serverapp import Grid
+
+from twopfl_flwr.config.schema import ClientType, Settings
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.messages import Failure, Profile, Request
+from twopfl_flwr.strategy.exchange import POLL_SECONDS, TIMED_OUT, exchange
+from twopfl_flwr.strategy.roster import Roster
+
+log = logging.getLogger(__name__)
+
+
+class Roll:
+    def __init__(self, grid: Grid, settings: Settings, known: dict[str, Profile]) -> None:
+        self._grid, self._settings = grid, settings
+        self.known = known  # Every client that has ever answered in this run, by name.
+        self.present: Roster = {}
+
+    def gather(self) -> None:
+        """Before the first exchange and the last: get as many clients here as can be."""
+        deadline = time.monotonic() + self._settings.timeout
+        while len(self.present) < max(
+            (client.federation_size or 1 for client in self.present.values()), default=1
+        ):
+            if nodes := [node for node in self._grid.get_node_ids() if node not in self.present]:
+                self._call(nodes)
+            elif time.monotonic() > deadline:
+                raise TwopflError(
+                    f"Only {len(self.present)} nodes joined within {self._settings.timeout:g} s. "
+                    "Start the others, or raise timeout."
+                )
+            else:
+                time.sleep(POLL_SECONDS)
+
+    def await_quorum(self, types: Collection[ClientType]) -> None:
+        """Return once a round among clients of these types is worth sending."""
+
+    def waiting(self, nodes: list[int], seconds: float) -> None:
+        """Called while an exchange waits for these nodes."""
+
+    def failed(self, node: int, reply: Message) -> None:
+        error = reply.error
+        if error.code == TIMED_OUT:
+            raise TwopflError(
+                f"A client did not answer within {self._settings.timeout:g} s. Raise timeout."
+            )
+        if error.code in Failure.__members__.values() and not error.reason:
+            raise TwopflError("A deployed site failed; see its log. Set engine=deployment.")
+        prefix = "" if error.code == Failure.EXPLAINED else "A client failed: "
+        raise TwopflError(f"{prefix}{error.reason}")
+
+    def drop(self, node: int, reason: str) -> None:
+        log.warning("Dropped the update of %s: %s", self.present[node].name, reason)
+
+    def round_stands(self, number: int, labels_lost: bool) -> bool:
+        """If not, it is sent again. `labels_lost`: no update on true labels came through."""
+        if labels_lost:
+            raise TwopflError(f"Training diverged in round {number}. Lower recipe.learning_rate.")
+        return True
+
+    def absent(self) -> list[str]:
+        return []
+
+    def _questions(self, nodes: Iterable[int]) -> list[Message]:
+        question = Request(settings=self._settings)
+        return [Message(question.pack(), node, MessageType.QUERY) for node in nodes]
+
+    def _call(self, nodes: list[int]) -> None:
+        questions, answers = self._questions(nodes), {}
+        replies = exchange(self._grid, questions, self._settings.timeout, self.waiting)
+        for node, reply in zip(nodes, replies, strict=True):
+            if reply.has_error():
+                self.failed(node, reply)
+            client = answers[node] = Profile.unpack(reply.content)
+            if not client.federation_size:
+                raise TwopflError("These nodes are deployed sites. Set engine=deployment.")
+            if self._has_changed(client):
+                raise TwopflError(
+                    f"The data of {client.name} has changed since the run began. "
+                    "Restore it, or start a new run in another out=."
+                )
+        self._enrol(answers)
+
+    def _has_changed(self, client: Profile) -> bool:
+        before = self.known.get(client.name, client)
+        return (before.labels_by_class, before.unlabelled) != (
+            client.labels_by_class,
+            client.unlabelled,
+        )
+
+    def _enrol(self, answers: Roster) -> None:
+        self.known |= {client.name: client for client in answers.values()}
+        self.present = dict(sorted((self.present | answers).items(), key=lambda item: item[1].name))
