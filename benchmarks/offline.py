@@ -1,7 +1,6 @@
 """Keeps Flower and Ray on this machine, for the benchmarks and the tests."""
 
 import os
-import socket
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from twopfl_flwr.host import free_port
+
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(sys.executable).parent
 
@@ -17,10 +18,7 @@ BIN = Path(sys.executable).parent
 @contextmanager
 def flower_environment() -> Iterator[dict[str, str]]:
     """A private Flower that talks to 127.0.0.1 only. Its SuperLink is stopped afterwards."""
-    with tempfile.TemporaryDirectory() as home, socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-        probe.close()
+    with tempfile.TemporaryDirectory() as home:
         # Without this file, Ray asks cloud metadata addresses where it is running.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         try:
@@ -28,7 +26,7 @@ def flower_environment() -> Iterator[dict[str, str]]:
                 "HOME": home,
                 "FLWR_HOME": f"{home}/.flwr",
                 "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-                "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+                "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(free_port()),
                 "FLWR_TELEMETRY_ENABLED": "0",
                 "FLWR_DISABLE_UPDATE_CHECK": "1",
                 "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",

@@ -72,7 +72,8 @@ def work(content: RecordDict, node: Node) -> RecordDict:
         if task.keep_as:
             _keep(task.settings, task.keep_as, node, site, trainer.network)
     if node.deployed:
-        log.info("Round %d: %s", task.round, "trained" if report.update else "checked the model")
+        if report.update:
+            log.info("Trained in round %d", task.round)
         report = report.but(seconds={})
     return report.pack(None if weights is None else to_record(weights))
 

@@ -67,7 +67,7 @@ def server(arguments: Namespace) -> None:
 
 def site(arguments: Namespace) -> None:
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import Offer, command, take_part
+    from twopfl_flwr.deploy.site import Offer, commands, take_part
 
     folder = SiteFolder(arguments.folder)
     folder.invitation()
@@ -75,7 +75,7 @@ def site(arguments: Namespace) -> None:
         arguments.data, arguments.partition, arguments.device, arguments.threads or cores()
     )
     if arguments.print:
-        print(command(folder, offer))
+        print(*commands(folder, offer), sep="\n")
         return
     if not offer.partition:
         # Now, the person who can put the data right is still watching.

@@ -2,6 +2,7 @@
 
 import json
 import re
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -167,7 +168,10 @@ class ServerFolder(_Folder):
 
     def sites(self) -> dict[str, bytes]:
         """Public keys by name."""
-        paths = sorted((self.path / "sites").glob("*.pub"))
+        return self._keys("sites")
+
+    def _keys(self, folder: str) -> dict[str, bytes]:
+        paths = sorted((self.path / folder).glob("*.pub"))
         keys = {path.stem: credentials.as_registered(path.read_bytes()) for path in paths}
         return {name: key for name, key in keys.items() if key}
 
@@ -187,6 +191,8 @@ class ServerFolder(_Folder):
                 )
             if owners := [other for other in sites if sites[other] == key]:
                 raise TwopflError(f"That key is {owners[0]}'s. Each site needs its own.")
+            if key in self._keys("revoked").values():
+                raise TwopflError("That key was revoked. Have the site make one in a new folder.")
         site = self.invitation_of(name)
         site.invite(invitation, self.authority.read_bytes())
         with explained(self.path / "sites"):
@@ -200,7 +206,10 @@ class ServerFolder(_Folder):
             raise TwopflError(
                 f"There is no site {name!r}. The sites: {listing(self.sites()) or 'none'}."
             )
-        (self.path / "sites" / f"{name}.pub").unlink()
+        revoked = self.path / "revoked" / f"{name}-{secrets.token_hex(4)}.pub"
+        with explained(revoked):
+            revoked.parent.mkdir(exist_ok=True)
+            (self.path / "sites" / f"{name}.pub").replace(revoked)
         # Or adding the name again would bring the revoked key back.
         site = self.invitation_of(name)
         for path in (site.key, site.public_key):

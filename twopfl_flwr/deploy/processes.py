@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -18,6 +19,9 @@ from twopfl_flwr.errors import TwopflError
 
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 _STOP_SECONDS = 10
+_FLOWERS_OWN = re.compile(
+    r"(\x1b\[\d+m)?(DEBUG|INFO|WARNING|ERROR) *(\x1b\[0m)?:|Successfully inst"
+)
 _BIN = Path(sys.executable).parent
 
 
@@ -40,6 +44,10 @@ def flower(program: str, home: Path, *arguments: object, **variables: str) -> Co
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
     }
     return Command([program, *map(str, arguments)], environment | variables)
+
+
+def is_flowers_own(line: str) -> bool:
+    return bool(_FLOWERS_OWN.match(line))
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """A site: Flower's SuperNode, started again whenever it stops."""
 
 import logging
-import re
 import ssl
 import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ import tomli_w
 
 from twopfl_flwr.data.cache import CACHE_VARIABLE
 from twopfl_flwr.deploy.folders import SiteFolder
-from twopfl_flwr.deploy.processes import Command, alone_in, flower, running
+from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_flowers_own, running
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import free_port
 
@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
 # Flower counts a node that died as online for a minute, and turns away its successor until then.
 _REFUSED_SECONDS = 75
-_FLOWERS_OWN = re.compile(r"(\x1b\[\d+m)?(DEBUG|INFO|WARNING|ERROR) *(\x1b\[0m)?:")
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,8 @@ class Offer:
     threads: int
 
 
-def command(folder: SiteFolder, offer: Offer) -> Command:
+def commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
+    """The SuperNode, and the executor that runs what it receives."""
     invitation = folder.invitation()
     folder.secure()
     config: dict[str, str | int] = {
@@ -49,14 +49,21 @@ def command(folder: SiteFolder, offer: Offer) -> Command:
     if offer.partition:
         config["partition-id"], config["num-partitions"] = offer.partition
     (path := folder.state / "node.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
-    return flower(
+    home, port = folder.state / "flower", free_port()
+    node = flower(
         "flower-supernode",
-        folder.state / "flower",
+        home,
         *("--superlink", invitation.server, "--root-certificates", folder.authority),
         *("--auth-supernode-private-key", folder.key, "--node-config", path),
-        *("--host", "127.0.0.1", "--port", free_port()),
+        *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
+    )
+    executor = flower(
+        sys.executable,
+        home,
+        *("-P", "-m", "twopfl_flwr.deploy.executor", f"127.0.0.1:{port}"),
         **{CACHE_VARIABLE: str(folder.state / "decoded")},
     )
+    return node, executor
 
 
 def take_part(folder: SiteFolder, offer: Offer) -> None:
@@ -69,7 +76,7 @@ def take_part(folder: SiteFolder, offer: Offer) -> None:
         while True:
             if _await_server(folder):
                 refused_since = None
-            if _run_node(command(folder, offer), own_log):
+            if _run_node(*commands(folder, offer), own_log):
                 refused_since = None
                 log.info("The connection has ended; connecting again")
             elif refused_since is None:
@@ -112,20 +119,27 @@ def _await_server(folder: SiteFolder) -> bool:
     return told is not None
 
 
-def _run_node(node_command: Command, own_log: IO[str]) -> bool:
+def _run_node(node_command: Command, executor_command: Command, own_log: IO[str]) -> bool:
     """Whether the server let it in. Our own lines are shown; Flower's go to the log alone."""
-    admitted = threading.Event()
-
-    def relay(lines: IO[str]) -> None:
+    with running(node_command, subprocess.PIPE) as node:
+        lines = iter(node.stdout or ())
         for line in lines:
             own_log.write(line)
             if "SuperNode ID:" in line:
-                admitted.set()
-                log.info("Connected, and waiting for a job")
-            elif admitted.is_set() and line.strip() and not _FLOWERS_OWN.match(line):
-                log.info("%s", line.rstrip())
+                break
+        else:
+            return False
+        log.info("Connected, and waiting for a job")
+        with running(executor_command, subprocess.PIPE) as executor:
+            threading.Thread(target=own_log.writelines, args=[lines], daemon=True).start()
+            threading.Thread(target=_relay, args=[executor.stdout, own_log], daemon=True).start()
+            while node.poll() is None and executor.poll() is None:
+                time.sleep(0.2)
+    return True
 
-    with running(node_command, subprocess.PIPE) as node:
-        threading.Thread(target=relay, args=[node.stdout], daemon=True).start()
-        node.wait()
-    return admitted.is_set()
+
+def _relay(lines: IO[str], own_log: IO[str]) -> None:
+    for line in lines:
+        own_log.write(line)
+        if line.strip() and not is_flowers_own(line):
+            log.info("%s", line.rstrip())

@@ -9,7 +9,7 @@ from flwr.proto.federation_config_pb2 import SimulationConfig
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.deploy.control import Control, connect
 from twopfl_flwr.deploy.folders import ServerFolder
-from twopfl_flwr.deploy.processes import flower, running
+from twopfl_flwr.deploy.processes import flower, is_flowers_own, running
 from twopfl_flwr.deploy.server import reach
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import free_port
@@ -63,7 +63,7 @@ def _follow(control: Control, run: int, settings: Settings) -> None:
             for line in chunk.splitlines(keepends=True):
                 if trace or any(sign in line for sign in _RAISED):
                     trace.append(line)
-                else:
+                elif not is_flowers_own(line):
                     print(line, end="", flush=True)
         failure, finished = control.failure(run), True
     except KeyboardInterrupt:

@@ -1,0 +1,261 @@
+"""The ServerApp with deployed nodes, on the in-process Grid, so that every message is in reach."""
+
+import json
+import threading
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+from flwr.app import Error, Message
+from flwr.clientapp import ClientApp
+
+from tests.conftest import BRIEF, Finished
+from tests.folders import class_folders, picture, save, three_sites
+from twopfl_flwr import client_app
+from twopfl_flwr.client import handlers
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.engine.local_grid import LocalGrid
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.messages import Failure, OtherClasses, Profile, Report, Task, to_record, weights_in
+from twopfl_flwr.run.job import run_job
+from twopfl_flwr.strategy import deployed_roll
+
+NAMES = ("east", "north", "south")
+JOB = [
+    *BRIEF,
+    "engine=deployment",
+    "dataset=sites",
+    "dataset.classes=[dark,light,mid]",
+    "dataset.size=8",
+]
+
+
+class Federation:
+    def __init__(self, folder):
+        self.folder, self.data = folder, three_sites(folder / "data")
+        self.replies, self.offline = [], set()
+        self.tamper = lambda name, round_number, reply: reply
+
+    def run(self, *words):
+        app = ClientApp()
+        for decorate in (app.query, app.train, app.evaluate):
+            decorate()(self._answer)
+        with closing(LocalGrid(app, len(NAMES), workers=3)) as grid:
+            names = dict(zip(grid.get_node_ids(), NAMES, strict=True))
+            grid.get_node_ids = lambda: [n for n, name in names.items() if name not in self.offline]
+            run_job(grid, compose([*JOB, f"out={self.folder}/run", *words]), lambda: names)
+        return Finished(self.folder / "run")
+
+    def _answer(self, message, context):
+        if "name" not in context.node_config:
+            name = NAMES[context.node_config["partition-id"]]
+            places = {"data": self.data / name, "results": self.folder / name}
+            context.node_config = {
+                "name": name,
+                "workers": 3,
+                **{k: str(v) for k, v in places.items()},
+            }
+        reply = client_app.app(message, context)
+        self.replies.append(reply)
+        asked = message.metadata.message_type == "query"
+        number = 0 if asked else Task.unpack(message.content).round
+        changed = self.tamper(context.node_config["name"], number, reply)
+        return Message(changed, reply_to=message) if isinstance(changed, Error) else changed
+
+
+@pytest.fixture
+def federation(tmp_path, monkeypatch):
+    monkeypatch.setattr(deployed_roll, "_RETRY_SECONDS", 0.1)
+    return Federation(tmp_path)
+
+
+def leaves(value):
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from leaves(part)
+    else:
+        yield value
+
+
+def test_only_weights_and_counts_leave_a_site(federation):
+    job, sizes = federation.run(), set()
+    assert len(federation.replies) > 20
+    for reply in federation.replies:
+        content = reply.content
+        assert set(content) <= {"body", "weights"}
+        assert list(content["body"]) == ["json"]
+        body = json.loads(content["body"]["json"])
+        (Profile if reply.metadata.message_type == "query" else Report).unpack(content)
+        assert body.pop("name", "east") in NAMES
+        assert all(leaf is None or leaf == int(leaf) for leaf in leaves(body))
+        assert not any(isinstance(leaf, str) for leaf in leaves(body))
+        # Sites hold 45 images or more, so no list this short has a value for each.
+        assert max(len(row.split(",")) for row in content["body"]["json"].split("[")) < 45
+        if "weights" in content:
+            assert list(content["weights"]) == ["flat"]
+            sizes.add(weights_in(content).shape)
+    assert len(sizes) == 1
+    assert job.result.scored_on == "sites"
+
+
+def test_no_text_of_a_failure_leaves_a_site(federation, monkeypatch, capsys):
+    (federation.data / "east/Jane Roe.png").write_bytes(b"broken")
+    save(federation.data / "north/John Doe/1.png", picture("dark"))
+    describe = handlers.describe
+
+    def crash(content, node):
+        if node.name == "south":
+            raise RuntimeError("Mary Major")
+        return describe(content, node)
+
+    monkeypatch.setattr(handlers, "describe", crash)
+    with pytest.raises(TwopflError, match="north has 1") as refusal:
+        federation.run()
+    errors = {(r.error.code, r.error.reason) for r in federation.replies if r.has_error()}
+    assert errors == {(Failure.DATA, None), (Failure.UNEXPECTED, None)}
+    assert {
+        OtherClasses.unpack(r.content).count for r in federation.replies if r.has_content()
+    } == {1}
+    assert "Doe" not in str(refusal.value)
+    own_logs = capsys.readouterr().out
+    assert all(name in own_logs for name in ("Jane Roe", "John Doe", "Mary Major"))
+
+
+def weights(change):
+    def tamper(content):
+        content["weights"] = to_record(change(weights_in(content).copy()))
+
+    return tamper
+
+
+def counts(section, **changes):
+    def tamper(content):
+        body = json.loads(content["body"]["json"])
+        body[section] = body[section] | changes if changes else [[1, 2], [3]]
+        content["body"]["json"] = json.dumps(body)
+
+    return tamper
+
+
+TAMPERINGS = {
+    "nan": weights(lambda flat: np.where(np.arange(len(flat)) == 7, np.float32("nan"), flat)),
+    "infinity": weights(lambda flat: flat + np.float32("inf")),
+    "huge": weights(lambda flat: flat + np.float32(1e30)),
+    "negative variance": weights(lambda flat: -flat),
+    "short": weights(lambda flat: flat[1:]),
+    "float64": weights(lambda flat: flat.astype(float)),
+    "no weights": lambda content: content.pop("weights"),
+    "too many labels": counts("update", true_labels=10**6),
+    "no mass": counts("update", true_labels=0, pseudo_labels=0),
+    "negative": counts("update", pseudo_labels=-1),
+    "too many right": counts("validation", correct=999),
+    "ragged": counts("confidence"),
+}
+
+
+@pytest.fixture(scope="module")
+def without_south(tmp_path_factory):
+    federation = Federation(tmp_path_factory.mktemp("reference"))
+    federation.tamper = lambda name, number, reply: (
+        Error(5) if (name, number) == ("south", 2) else reply
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TWOPFL_CACHE", str(federation.folder / "cache"))
+        return federation.run("rounds=[1,1,0]").model
+
+
+@pytest.mark.parametrize("kind", TAMPERINGS)
+def test_an_unsound_update_counts_as_none(federation, without_south, capsys, kind):
+    def tamper(name, number, reply):
+        if (name, number) == ("south", 2):
+            TAMPERINGS[kind](reply.content)
+        return reply
+
+    federation.tamper = tamper
+    job = federation.run("rounds=[1,1,0]")
+    assert job.model == without_south
+    assert job.rounds[1]["missing"] == ["south"]
+    assert "south is missing: its update was dropped" in capsys.readouterr().out
+
+
+def test_a_slow_site_costs_one_wait_and_then_rejoins(federation):
+    released = threading.Event()
+
+    def tamper(name, number, reply):
+        if name == "south" and number != 1 and len(federation.replies) > 3:
+            released.wait(60)
+        if number == 4:
+            released.set()
+        if number > 3:
+            time.sleep(0.3)
+        return reply
+
+    federation.tamper = tamper
+    job = federation.run("timeout=3", "rounds=[6,1,0]")
+    missing = [record["missing"] for record in job.rounds]
+    assert missing[:4] == [[], ["south"], ["south"], ["south"]]
+    assert missing[-1] == []
+    assert job.rounds[2]["seconds"] < 3 <= job.rounds[1]["seconds"]
+
+
+def test_a_late_site_joins(federation):
+    def tamper(name, number, reply):
+        if number >= 2:
+            federation.offline.clear()
+            time.sleep(0.3)
+        return reply
+
+    federation.offline, federation.tamper = {"east"}, tamper
+    job = federation.run("grace=0")
+    assert (job.rounds[0]["missing"], job.rounds[-1]["clients"]) == (["east"], 3)
+
+
+def test_a_round_without_a_quorum_is_sent_again(federation, tmp_path, run):
+    failures = iter([True, True])
+    federation.tamper = lambda name, number, reply: (
+        Error(5) if (name, number) == ("east", 4) and next(failures, False) else reply
+    )
+    job = federation.run("quorum=3")
+    assert next(failures, None) is None
+    assert job.model == run(*JOB, "engine=local", f"dataset.root={federation.data}").model
+
+
+def test_a_run_that_loses_its_labels_stops_and_resumes(federation, run):
+    def tamper(name, number, reply):
+        if number == 3:
+            federation.offline = {"north", "south"}
+        return reply
+
+    federation.tamper = tamper
+    with pytest.raises(TwopflError, match=r"no site with labels is here. Missing: north .*, south"):
+        federation.run("quorum=1", "wait=0.5")
+    federation.offline, federation.tamper = set(), lambda name, number, reply: reply
+    job = federation.run("resume=true")
+    assert job.model == run(*JOB, "engine=local", f"dataset.root={federation.data}").model
+
+
+def test_the_server_scores_on_a_test_set_if_it_has_one(federation, tmp_path):
+    test = class_folders(tmp_path / "test", 5, classes=("light", "mid"), seed=900)
+    result = federation.run(f"dataset.test={test}").result
+    assert (result.scored_on, np.sum(result.confusion, 1).tolist()) == ("test set", [0, 5, 5])
+    assert [site.scored_on for site in result.sites] == [0, 6, 2]
+
+
+def test_the_server_cannot_choose_a_path_on_a_site(federation, tmp_path, monkeypatch):
+    elsewhere = three_sites(tmp_path / "elsewhere")
+    class_folders(elsewhere / "north", count=33)
+    job = federation.run(f"dataset.root={elsewhere}", "rounds=[1,0,0]")
+    assert job.result.sites[1].labels_by_class == [20, 20, 20]
+    task = Task(settings=compose([]), round=1).model_dump()
+    for name in ("../up", "/tmp/x", ".hidden", "a\n"):
+        with pytest.raises(ValueError, match="keep_as"):
+            Task.model_validate(task | {"keep_as": name})
+
+
+def test_a_node_without_data_of_its_own_serves_nothing(run, monkeypatch, capsys):
+    monkeypatch.setattr(client_app, "is_deployed", lambda context: True)
+    monkeypatch.setattr("twopfl_flwr.client.node.is_deployed", lambda context: True)
+    with pytest.raises(TwopflError, match="A deployed site failed"):
+        run()
+    assert "no name or no data" in capsys.readouterr().out
