@@ -48,7 +48,9 @@ def test_a_bad_setting_is_named(words, message):
 )
 def test_every_option_composes_under_its_own_name(option):
     group, name = option.split("=")
-    chosen = getattr(compose([option, "dataset.root=/data"]), group)
+    chosen = getattr(
+        compose([option, "dataset.root=/data", *["model.target=a.B"] * (name == "custom")]), group
+    )
     assert (chosen.source if group == "dataset" else chosen.name) == name
 
 

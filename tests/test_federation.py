@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 
 from twopfl_flwr.client import handlers, simulation
 from twopfl_flwr.config.compose import compose, validate
+from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Labelled
 from twopfl_flwr.data.partition import partition
 from twopfl_flwr.data.sources import load_dataset
@@ -38,7 +39,7 @@ def test_a_run_learns_and_records_itself(run):
     assert result["images_trained"] == 20 * 32 * sum(record["clients"] for record in job.rounds)
     assert validate(OmegaConf.load(job.folder / "config.yaml")).rounds == (4, 2, 2)
 
-    model = Blueprint("compact", (8, 8, 1), 10).build().eval()
+    model = Blueprint(Model(name="compact"), (8, 8, 1), 10).build().eval()
     model.load_state_dict(safetensors.torch.load(job.model))
     test = load_dataset(compose([]).dataset, False).test
     guesses = model(to_tensor(test.images, torch.device("cpu"))).argmax(1).numpy()

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation, mix_up
@@ -55,7 +56,7 @@ def flatten(model):
 def test_three_steps_match_plain_sgd(name, device, tolerance):
     """The tolerance is on the length of the difference, over the length of the update."""
     blueprint, batches, offsets = (
-        Blueprint(name, (28, 28, 1), 10),
+        Blueprint(Model(name=name), (28, 28, 1), 10),
         random_batches(3),
         torch.linspace(-1, 1, 10),
     )
@@ -84,7 +85,7 @@ def test_three_steps_match_plain_sgd(name, device, tolerance):
 def test_the_step_never_reads_a_value_back():
     """Meta tensors have no values, so this fails on whatever would break a CUDA graph."""
     trainer = Trainer(
-        Network(Blueprint("compact", (28, 28, 1), 10), torch.device("meta")), TUNED, 16
+        Network(Blueprint(Model(name="compact"), (28, 28, 1), 10), torch.device("meta")), TUNED, 16
     )
     trainer.fit(random_batches(1), [0.1], torch.zeros(10))
     assert trainer.network.flat.is_meta
@@ -92,10 +93,10 @@ def test_the_step_never_reads_a_value_back():
 
 @needs_gpu
 def test_a_model_that_cannot_be_captured_still_trains(monkeypatch):
-    blueprint, build = Blueprint("small", (28, 28, 1), 10), Blueprint.build
+    blueprint, build = Blueprint(Model(name="small"), (28, 28, 1), 10), Blueprint.build
 
-    def build_reading_values(self):
-        model = build(self)
+    def build_reading_values(self, pretrained=False):
+        model = build(self, pretrained)
         model.head.register_forward_hook(lambda _, __, logits: logits * (logits.sum().item() != 0))
         return model
 
@@ -115,7 +116,7 @@ def test_a_job_learns_on_the_gpu(run):
 @pytest.mark.parametrize("name", ["small", "wide", "compact", "resnet18"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (8, 8, 1), (5, 70, 3), (32, 32, 3), (99, 80, 1)])
 def test_every_model_trains_on_every_shape(name, shape):
-    network = Network(Blueprint(name, shape, 10), CPU)
+    network = Network(Blueprint(Model(name=name), shape, 10), CPU)
     before = network.weights()
     Trainer(network, PLAIN, 2).fit(random_batches(1, shape, 2), [0.1], torch.zeros(10))
     logits, _ = network.infer(Images.of(np.zeros((1, *shape), np.uint8)))

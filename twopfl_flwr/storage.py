@@ -11,6 +11,7 @@ from twopfl_flwr.errors import TwopflError
 def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
     partial = path.with_name(f"{path.name}.part")
     with explained(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.unlink(missing_ok=True)
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

@@ -1,1 +1,2 @@
+defaults: [_base, _self_]
 name: compact

@@ -1,6 +1,7 @@
 """Argument types that the commands share."""
 
 import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
@@ -16,3 +17,9 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 4096:
         raise ArgumentTypeError("give a whole number from 1 to 4096")
     return int(text)
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise ArgumentTypeError("use auto, cpu, cuda or cuda:N")
+    return text

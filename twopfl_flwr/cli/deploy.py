@@ -3,7 +3,7 @@
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 
-from twopfl_flwr.cli.arguments import AddParser, path, positive
+from twopfl_flwr.cli.arguments import AddParser, device, path, positive
 
 _SERVER, _SITE = "the coordinator's folder", "the site's folder"
 
@@ -43,7 +43,7 @@ def add_commands(add: AddParser) -> None:
         metavar="I/N",
         help="serve part I of N, from 0, of a public data set that --data holds or will hold",
     )
-    site.add_argument("--device", type=_device, default="auto", help="auto, cpu, cuda or cuda:N")
+    site.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
     site.add_argument("--threads", type=positive, help="CPU threads; by default, one a core")
     for parser in (server, site):
         parser.add_argument("--print", action="store_true", help="print the commands instead")
@@ -61,9 +61,3 @@ def _partition(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
         raise ArgumentTypeError("write I/N with I below N, such as 0/3")
     return int(match[1]), int(match[2])
-
-
-def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise ArgumentTypeError("use auto, cpu, cuda or cuda:N")
-    return text

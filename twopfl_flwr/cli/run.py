@@ -12,7 +12,7 @@ settings (all are in docs/configuration.md):
   protocol.clients=, protocol.labels=   how many clients; how many labels, or what share
   method=    2pfl, labels-only, ideal, fedavg, pl-fl or lpl-fl
   recipe=    tuned or poster
-  model=     compact, small, wide or resnet18
+  model=     compact, small, wide, resnet18, timm, timm-frozen or custom
   engine=    local, simulation or deployment
   rounds=[10,7,5]  seed=  device=  out=  resume=true
 

@@ -22,6 +22,7 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning import devices
+from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.pool import TrainerPool
@@ -37,6 +38,7 @@ class _Equipment:
     mark: Marker | None
     pool: TrainerPool
     device: str
+    blueprint: Blueprint
 
 
 def describe(content: RecordDict, node: Node) -> RecordDict:
@@ -56,7 +58,7 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         unlabelled=len(site.unlabelled),
         scored_on=len(site.exam(settings.recipe.hold_out)),
         validated_on=len(site.data.val or ()),
-        channels=3 if site.images.shape[2] == 3 else 1,
+        channels=3 if equipment.blueprint.shape[2] == 3 else 1,
     )
     if node.partition and not node.deployed:
         profile = profile.but(federation_size=node.partition[1], device=equipment.device)
@@ -95,14 +97,15 @@ def _equip(settings: Settings, node: Node) -> _Equipment:
     site, mark = _site(settings, node)
     chosen = devices.select_devices(node.device or settings.device)
     with devices.explained_memory_errors(), _lock:
+        blueprint, data = as_trained(settings.model, site.data, chosen[0])
         pool = _cached_pool(
-            Blueprint(settings.model.name, site.images.shape, site.classes),
+            blueprint,
             settings.recipe.optimiser,
             settings.recipe.batch_size,
             chosen,
             node.workers,
         )
-    return _Equipment(site, mark, pool, devices.describe(chosen))
+    return _Equipment(Site(site.name, data), mark, pool, devices.describe(chosen), blueprint)
 
 
 def _site(settings: Settings, node: Node) -> tuple[Site, Marker | None]:

@@ -8,20 +8,18 @@ from pathlib import Path
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import LIST_NAME
-from twopfl_flwr.data.sheets import as_csv, read_sheet
+from twopfl_flwr.data.sheets import GUESS_COLUMNS, as_csv, read_sheet
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.advice import advise
 from twopfl_flwr.learning.network import Network
-from twopfl_flwr.storage import explained, write_whole
+from twopfl_flwr.storage import write_whole
 
 log = logging.getLogger(__name__)
 
 
 def keep_model(folder: Path, network: Network, site: Site) -> None:
-    with explained(folder):
-        folder.mkdir(parents=True, exist_ok=True)
     write_whole(folder / MODEL, model_file.serialise(network, site.data.classes))
 
 
@@ -35,9 +33,7 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
     )
     guesses = [classes[guess] for guess in advice.guesses]
     rows = zip(files, guesses, (f"{share:.4f}" for share in advice.confidences), strict=True)
-    with explained(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / SUGGESTIONS, as_csv(["file", "label", "confidence"], rows))
+    write_whole(folder / SUGGESTIONS, as_csv(GUESS_COLUMNS, rows))
 
     # Beside the images, the next run finds it by itself.
     home = site.data.folder

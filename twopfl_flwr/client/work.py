@@ -151,7 +151,8 @@ def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: T
     floors = floor * shares.new_tensor(training.label_frequency)
     offsets = (shares + floors).log() if recipe.adjust_logits else torch.zeros_like(shares)
     augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
-    trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets)
+    seed = int(generator(task.settings.seed, "dropout", name, task.round).integers(2**62))
+    trainer.fit(batches(lesson, order, recipe, augmentation, rng), rates.tolist(), offsets, seed)
     return Update(
         true_labels=lesson.true_labels,
         pseudo_labels=len(lesson.images) - lesson.true_labels,

@@ -117,7 +117,7 @@ def _check_names(override: Override) -> None:
         )
     if key.startswith(("rounds.", "threshold.range.", "dataset.classes.")):
         raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
-    if key.startswith(("hydra.", "hydra/")):
+    if key.startswith(("hydra.", "hydra/", "model.arguments.")):
         return
     if (CONF_DIR / key).is_dir():
         options = sorted(path.stem for path in (CONF_DIR / key).glob("[!_]*.yaml"))

@@ -28,10 +28,10 @@ def read(path: Path) -> Settings:
 def check_unchanged(before: Settings, now: Settings) -> None:
     ignored = set(OPERATIONAL) if before.dataset.is_own else {*OPERATIONAL, "dataset.root"}
     old, new = (dict(_flatten(one.model_dump(mode="json"))) for one in (before, now))
-    if changed := [key for key in old if key not in ignored and old[key] != new[key]]:
+    if changed := [key for key in old | new if key not in ignored and old.get(key) != new.get(key)]:
         raise TwopflError(
             "Cannot resume with settings that alter training: "
-            f"{listing(f'{key} was {old[key]} and is now {new[key]}' for key in changed)}. "
+            f"{listing(f'{key} was {old.get(key)} and is now {new.get(key)}' for key in changed)}. "
             "Leave them out, or start a new run in another out=."
         )
 

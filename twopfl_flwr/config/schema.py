@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import identity
@@ -191,7 +191,29 @@ class Recipe(Frozen):
 
 
 class Model(Frozen):
-    name: Literal["small", "wide", "compact", "resnet18"]
+    name: Literal["small", "wide", "compact", "resnet18", "timm", "timm-frozen", "custom"]
+    # A bare name, so that neither a server nor a model file can point timm at a path.
+    backbone: Annotated[str, Field(pattern=r"^(timm/)?\w[\w.-]*$")] | None = None
+    min_size: Annotated[PositiveCount, Field(le=4096)] | None = None
+    target: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")] | None = None
+    arguments: dict[str, JsonValue] = {}
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    @property
+    def frozen(self) -> bool:
+        return self.name == "timm-frozen"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.name.startswith("timm") != bool(self.backbone) or (
+            self.min_size and not self.backbone
+        ):
+            raise ValueError("model.backbone and .min_size go with model=timm or timm-frozen.")
+        if (self.name == "custom") != bool(self.target) or (self.arguments and not self.target):
+            raise ValueError("model=custom goes with model.target, as in my_module.MyNetwork.")
+        return self
 
 
 class Threshold(Frozen):
@@ -246,6 +268,8 @@ class Settings(Frozen):
     def _check(self) -> Self:
         if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
             raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        if self.model.frozen and self.recipe.augment:
+            raise ValueError("A frozen backbone sees each image once. Set recipe.augment=false.")
         if self.resume and not self.out:
             raise ValueError("resume=true needs the run's folder. Set out=.")
         if self.engine == "deployment" and self.dataset.source == "files":

@@ -85,12 +85,13 @@ class Catalogue:
             return
         if label == "-1":
             raise TwopflError("-1 may be a class or no label. Leave it blank, or rename the class.")
-        if position in self._sources and identity(self.labels[position]) != label:
+        if position not in self._sources:
+            self.labels[position], self._sources[position] = row.label, f"{sheet} row {row.number}"
+        elif identity(self.labels[position]) != label:
             raise TwopflError(
                 f"{row.file} is {row.label!r} here, but {self.labels[position]!r} in "
                 f"{self._sources[position]}. Keep one."
             )
-        self.labels[position], self._sources[position] = row.label, f"{sheet} row {row.number}"
 
     def _locate(self, folder: str, written: str) -> int:
         if not written:

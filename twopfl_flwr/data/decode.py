@@ -49,14 +49,15 @@ def decode_all(paths: Sequence[str], size: Size) -> list[Decoded | str]:
 
 def decode(path: str, size: Size) -> Decoded:
     """Upright, opaque and of `size`; with one channel if it is grey, else three."""
-    try:
-        file = Image.open(path, formats=_FORMATS)
-    except UnidentifiedImageError:
-        if not is_dicom(path):
-            raise
-        image = _dicom(path)
-        return resize(image, size), (image.height, image.width)
-    with file:
+    # Given a path, Pillow maps a plain TIFF into memory, and garbles one that is rotated.
+    with open(path, "rb") as stream:  # noqa: PTH123
+        try:
+            file = Image.open(stream, formats=_FORMATS)
+        except UnidentifiedImageError:
+            if not is_dicom(path):
+                raise
+            image = _dicom(path)
+            return resize(image, size), (image.height, image.width)
         original = file.height, file.width
         # A camera's JPEG may carry a preview as a second frame.
         _check_size(original, 1 if file.format == "MPO" else getattr(file, "n_frames", 1))

@@ -3,7 +3,7 @@
 import logging
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +34,9 @@ def read_all(paths: Sequence[Path], side: int | None) -> list[Dataset]:
             raise DataProblems(source.root, source.problems)
     size = (side, side) if side else _default_size(sources)
     return [
-        _read_folder(source, size) if isinstance(source, Catalogue) else _resize_all(source, size)
+        _read_folder(source, size)
+        if isinstance(source, Catalogue)
+        else source.with_images(partial(resized, size=size))
         for source in sources
     ]
 
@@ -106,15 +108,6 @@ def _read_folder(catalogue: Catalogue, size: Size) -> Dataset:
     for note in filter(None, [*catalogue.notes, left_out(catalogue, dataset)]):
         log.warning("%s: %s", catalogue.root, note)
     return dataset
-
-
-def _resize_all(dataset: Dataset, size: Size) -> Dataset:
-    return dataset.with_splits(
-        {
-            name: replace(part, images=resized(part.images, size))
-            for name, part in dataset.splits.items()
-        }
-    )
 
 
 def _groups(catalogue: Catalogue) -> Integers | None:

@@ -1,8 +1,9 @@
 """Images in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +39,15 @@ class Images:
         """Height, width and channels."""
         _, height, width, _ = self._pixels.shape
         return height, width, self._channels
+
+    @property
+    def source(self) -> Pixels:
+        """The whole array that these are rows of."""
+        return self._pixels
+
+    def from_source(self, source: NDArray[Any]) -> "Images":
+        """The same rows of another array, such as one of features."""
+        return replace(self, _pixels=source, _channels=source.shape[3])
 
     def with_channels(self, channels: int) -> "Images":
         return replace(self, _channels=channels)
@@ -104,13 +114,12 @@ class Dataset:
     def with_splits(self, splits: dict[str, Labelled]) -> "Dataset":
         return replace(self, train=splits["train"], val=splits.get("val"), test=splits.get("test"))
 
+    def with_images(self, change: Callable[[Images], Images]) -> "Dataset":
+        splits = self.splits.items()
+        return self.with_splits({name: replace(s, images=change(s.images)) for name, s in splits})
+
     def with_channels(self, channels: int) -> "Dataset":
-        return self.with_splits(
-            {
-                name: replace(part, images=part.images.with_channels(channels))
-                for name, part in self.splits.items()
-            }
-        )
+        return self.with_images(lambda images: images.with_channels(channels))
 
 
 def rank_in_class(labels: Integers) -> Integers:

@@ -18,6 +18,7 @@ _LAYOUT = "train_images and train_labels, and may hold the same for val and test
 
 def read_npz(path: Path) -> Dataset:
     arrays = _unpack(path)
+    names = arrays.pop("classes", None)
     given = {name.partition("_")[0] for name, array in arrays.items() if array.size} or {"train"}
     splits = {split: _split(path, arrays, split) for split in _SPLITS if split in given}
     if len({part.images.shape for part in splits.values()}) > 1:
@@ -29,16 +30,27 @@ def read_npz(path: Path) -> Dataset:
         numbered = Labelled(part.images, np.searchsorted(values, part.labels) - 1)
         labelled = np.flatnonzero(part.labels != UNLABELLED)
         splits[split] = numbered if split == "train" else numbered[labelled]
+    if names is not None and (
+        names.dtype.kind != "U" or names.ndim != 1 or len(names) <= values[-1]
+    ):
+        raise TwopflError(f"{path}: classes must be a list of names, with one for each label.")
+    classes = tuple(str(value if names is None else names[value]) for value in values[1:])
     train = splits.get("train", next(iter(splits.values()))[:0])
-    return Dataset(
-        tuple(map(str, values[1:])), train, splits.get("val") or None, splits.get("test") or None
-    )
+    return Dataset(classes, train, splits.get("val") or None, splits.get("test") or None)
+
+
+def read_images(path: Path) -> dict[str, Images]:
+    """Every array of images by name, whether or not it has labels."""
+    arrays = {name: array for name, array in _unpack(path).items() if name.endswith("_images")}
+    if not arrays:
+        raise TwopflError(f"{path} has no train_images, val_images or test_images. Add one.")
+    return {name: as_images(f"{path}: {name}", array) for name, array in sorted(arrays.items())}
 
 
 def _unpack(path: Path) -> dict[str, NDArray[Any]]:
     if not path.is_file():
         raise TwopflError(f"There is no file {path}. Give an .npz file or a folder.")
-    wanted = {f"{split}_{kind}" for split in _SPLITS for kind in ("images", "labels")}
+    wanted = {f"{split}_{kind}" for split in _SPLITS for kind in ("images", "labels")} | {"classes"}
     try:
         with zipfile.ZipFile(path) as archive:
             gib = sum(entry.file_size for entry in archive.infolist()) / 2**30

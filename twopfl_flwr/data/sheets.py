@@ -13,6 +13,7 @@ from twopfl_flwr.errors import TwopflError
 
 SUFFIXES = {"csv", "tsv", "xlsx"}
 MAX_MIB = 512
+GUESS_COLUMNS = ("file", "label", "confidence")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _HEADER_ROWS = 100  # How far down the header may be.
 

@@ -195,8 +195,6 @@ class ServerFolder(_Folder):
                 raise TwopflError("That key was revoked. Have the site make one in a new folder.")
         site = self.invitation_of(name)
         site.invite(invitation, self.authority.read_bytes())
-        with explained(self.path / "sites"):
-            (self.path / "sites").mkdir(exist_ok=True)
         write_whole(self.path / "sites" / f"{name}.pub", public or site.make_key())
         return site
 

@@ -37,7 +37,6 @@ def commands(folder: ServerFolder, listen: str | None) -> tuple[Command, Command
     connection = (
         f'[superlink]\ndefault = "twopfl"\n\n[superlink.twopfl]\naddress = "127.0.0.1:{port}"\n'
     )
-    (folder.state / "flower").mkdir(exist_ok=True)
     write_whole(
         folder.state / "flower/config.toml",
         f"{connection}root-certificates = '{folder.authority}'\n".encode(),

@@ -1,26 +1,57 @@
 """model.safetensors: a state dict, with what it takes to build the model in its metadata."""
 
-import json
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
 
 import safetensors.torch
+import torch
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
 
+from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import Network
 
 FORMAT = 1
+Side = Annotated[PositiveCount, Field(le=16_384)]
+
+
+class About(Frozen):
+    format: Annotated[int, Field(le=FORMAT)]
+    model: Model
+    shape: tuple[Side, Side, Annotated[PositiveCount, Field(le=3)]]
+    classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_CLASSES)]
 
 
 def serialise(network: Network, classes: Sequence[str]) -> bytes:
-    blueprint = network.blueprint
-    about = {
-        "format": FORMAT,
-        "model": blueprint.name,
-        "shape": blueprint.shape,
-        "classes": classes,
-    }
-    tensors = {
-        name: tensor.cpu().clone().contiguous()
-        for name, tensor in network.model.state_dict().items()
-    }
+    """The whole model, with a frozen backbone too, so that using it needs no download."""
+    blueprint, state = network.blueprint, network.model.state_dict()
+    if blueprint.features:
+        state = replace(blueprint, features=None).build(pretrained=True).state_dict() | state
+    about = About(
+        format=FORMAT, model=blueprint.model, shape=blueprint.shape, classes=tuple(classes)
+    )
+    tensors = {name: tensor.cpu().clone().contiguous() for name, tensor in state.items()}
     # One key, because safetensors writes several in random order, and equal models would differ.
-    return safetensors.torch.save(tensors, {"twopfl": json.dumps(about)})
+    return safetensors.torch.save(tensors, {"twopfl": about.model_dump_json(exclude_defaults=True)})
+
+
+def read(path: Path, device: torch.device) -> tuple[Network, tuple[str, ...]]:
+    try:
+        with safe_open(path, "pt") as file:
+            about = About.model_validate_json(file.metadata()["twopfl"])
+        network = Network(Blueprint(about.model, about.shape, len(about.classes)), device)
+        network.model.load_state_dict(safetensors.torch.load_file(path))
+    except FileNotFoundError as error:
+        raise TwopflError(
+            f"There is no model {path}. Give the folder of a finished run."
+        ) from error
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise TwopflError(
+            f"{path} is damaged, is not a twopfl model, or is from a newer release. "
+            "Copy it again, or upgrade twopfl."
+        ) from error
+    return network, about.classes

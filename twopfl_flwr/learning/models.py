@@ -1,115 +1,90 @@
-"""The networks. Each takes images scaled to 0–1, of any size, with one channel or three."""
+"""What a model is to the rest of the package, and how one is built from its settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
+
+from twopfl_flwr.config.schema import Model
+from twopfl_flwr.learning import backbones, cnns, custom
+
+
+class Classifier(nn.Module):
+    """Takes images scaled to 0–1."""
+
+    channels_last = True  # The fastest layout, for its kernels too.
+
+    def __init__(self, body: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.body = body
+        self.head = head
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.body(images))
+        return logits
+
+    def logits_and_features(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        features = torch.cat([self.body(batch) for batch in batches])
+        return self.head(features), features
+
+
+class _UsersClassifier(Classifier):
+    """Its features are whatever enters its last linear layer."""
+
+    channels_last = False  # `view`, which many models call, fails on that layout.
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images.clone(memory_format=torch.contiguous_format))
+
+    def logits_and_features(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        logits, features = zip(*map(self._tapped, batches), strict=True)
+        return torch.cat(logits), torch.cat(features)
+
+    def _tapped(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        inputs: list[Tensor] = []
+        taps = [
+            layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+            for layer in self.modules()
+            if isinstance(layer, nn.Linear)
+        ]
+        logits = self(images)
+        for tap in taps:
+            tap.remove()
+        usable = [given for given in inputs if given.ndim == 2 and len(given) == len(images)]
+        return logits, usable[-1] if usable else logits
 
 
 @dataclass(frozen=True)
 class Blueprint:
     """All that it takes to build a model again."""
 
-    name: str
+    model: Model
     shape: tuple[int, int, int]  # Height, width and channels.
     classes: int
+    # If set, only the head is built. It takes this many features of a frozen backbone.
+    features: int | None = None
 
-    def build(self) -> "Classifier":
-        body, features = _BODIES[self.name](self.shape)
-        return Classifier(body, nn.Linear(features, self.classes))
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return (1, 1, self.features) if self.features else self.shape
 
-
-class Classifier(nn.Module):
-    def __init__(self, body: nn.Module, head: nn.Module) -> None:
-        super().__init__()
-        self.body = body
-        self.head = head
-
-    def features(self, images: Tensor) -> Tensor:
-        features: Tensor = self.body(images * 4 - 1.5)
-        return features
-
-    def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.features(images))
-        return logits
-
-
-Shape = tuple[int, int, int]
-Body = tuple[nn.Module, int]  # A network and the number of features that it yields.
-_HIDDEN = 128
-_MAX_GRID = 4
-
-
-def _plain_cnn(shape: Shape, blocks: Sequence[tuple[int, bool]]) -> Body:
-    """Conv-BatchNorm blocks, given as (width, pooled), then one hidden layer."""
-    height, width, channels = shape
-    layers: list[nn.Module] = []
-    for outputs, pooled in blocks:
-        layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs)]
-        if pooled and min(height, width) > 1:
-            layers.append(nn.MaxPool2d(2))
-            height, width = height // 2, width // 2
-        # After pooling, ReLU gives the same result from a quarter of the values.
-        layers.append(nn.ReLU(inplace=True))
-        channels = outputs
-    return nn.Sequential(*layers, *_hidden_layer((height, width, channels))), _HIDDEN
-
-
-def _hidden_layer(shape: Shape) -> list[nn.Module]:
-    height, width, channels = shape
-    layers: list[nn.Module] = []
-    if max(height, width) > _MAX_GRID:
-        height, width = min(height, _MAX_GRID), min(width, _MAX_GRID)
-        layers.append(nn.AdaptiveAvgPool2d((height, width)))
-    return [*layers, nn.Flatten(), nn.Linear(height * width * channels, _HIDDEN), nn.ReLU()]
-
-
-def _resnet18(shape: Shape) -> Body:
-    from torchvision.models import resnet18
-
-    height, width, channels = shape
-    network = resnet18()
-    if max(height, width) <= 64:
-        # ImageNet's stem would shrink a small image fourfold before learning anything.
-        network.conv1 = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
-        network.maxpool = nn.Identity()
-    else:
-        network.conv1 = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
-    features, network.fc = network.fc.in_features, nn.Identity()
-    return network, features
-
-
-def _compact(shape: Shape) -> Body:
-    """Shrinks the image at once, and spends its depth where a layer is cheap.
-
-    BatchNorm follows pooling, and the last two convolutions have no padding, for the same reason.
-    """
-    height, width, channels = shape
-    layers: list[nn.Module] = []
-
-    def block(outputs: int, stride: int = 1, padding: int = 1, pooled: bool = False) -> None:
-        nonlocal height, width, channels
-        layers.append(nn.Conv2d(channels, outputs, 3, stride, padding, bias=False))
-        height, width = ((side + 2 * padding - 3) // stride + 1 for side in (height, width))
-        if pooled and min(height, width) > 1:
-            layers.append(nn.MaxPool2d(2))
-            height, width = height // 2, width // 2
-        layers.extend([nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)])
-        channels = outputs
-
-    block(24, stride=2 if min(height, width) > 64 else 1, pooled=True)
-    while min(height, width) > 8:
-        block(min(channels + 24, 96), pooled=True)
-    for outputs in (max(channels, 64), 96):
-        block(outputs, padding=int(min(height, width) < 4))
-    return nn.Sequential(*layers, *_hidden_layer((height, width, channels))), _HIDDEN
-
-
-_BODIES: dict[str, Callable[[Shape], Body]] = {
-    "small": lambda shape: _plain_cnn(shape, [(16, True), (32, True), (64, True)]),
-    "wide": lambda shape: _plain_cnn(
-        shape, [(32, False), (32, True), (64, False), (64, True), (128, True)]
-    ),
-    "compact": _compact,
-    "resnet18": _resnet18,
-}
+    def build(self, pretrained: bool = False) -> Classifier:
+        """A backbone's weights are fetched only if `pretrained`; else they are to be loaded."""
+        body: nn.Module
+        if self.model.target:
+            return _UsersClassifier(
+                custom.build(self.model, self.shape, self.classes), nn.Identity()
+            )
+        if self.features:
+            body, features = nn.Flatten(), self.features
+        elif self.model.backbone:
+            body = backbones.Backbone(self.model, self.shape, pretrained)
+            features = body.features
+        else:
+            body, features = cnns.BODIES[self.model.name](self.shape)
+        head = nn.Linear(features, self.classes)
+        if self.model.frozen:
+            # Features learnt on other images come with any mean and scale.
+            return Classifier(body, nn.Sequential(nn.BatchNorm1d(features, affine=False), head))
+        return Classifier(body, head)

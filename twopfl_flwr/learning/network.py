@@ -1,7 +1,7 @@
 """A model on a device, with all its weights in one vector."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -22,16 +22,32 @@ class Network:
     So loading, sending, averaging and the optimiser's step each touch one tensor.
     """
 
-    def __init__(self, blueprint: Blueprint, device: torch.device) -> None:
+    def __init__(
+        self, blueprint: Blueprint, device: torch.device, pretrained: bool = False
+    ) -> None:
         self.blueprint = blueprint
         self.device = device
-        self.model = blueprint.build().to(device)
-        self.parameters = list(self.model.parameters())
-        statistics = [buffer for buffer in self.model.buffers() if buffer.is_floating_point()]
-        self._tensors = tensors = [*self.parameters, *statistics]
-        self.flat = torch.zeros(span(tensors), device=device)
-        for tensor, view in zip(tensors, views(self.flat, tensors), strict=True):
+        self.model = blueprint.build(pretrained).to(device)
+        self.parameters = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
+        saved = {id(tensor): tensor for tensor in self.model.state_dict(keep_vars=True).values()}
+        others = [t for t in saved.values() if t.is_floating_point() and not t.requires_grad]
+        self._tensors: list[Tensor] = [*self.parameters, *others]
+        self.flat = torch.zeros(span(self._tensors), device=device)
+        for tensor, view in zip(self._tensors, self.views(self.flat), strict=True):
             tensor.data = view.copy_(tensor.detach())
+
+    def views(self, flat: Tensor) -> Iterator[Tensor]:
+        """Cut `flat` to the shapes of the weights, as far as it reaches."""
+        start = 0
+        for tensor in self._tensors:
+            if start + tensor.numel() > len(flat):
+                return
+            values = flat[start : start + tensor.numel()]
+            start += span([tensor])
+            if tensor.ndim == 4 and self.model.channels_last:
+                yield values.view(tensor.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2)
+            else:
+                yield values.view(tensor.shape)
 
     def load(self, weights: NDArray[np.float32]) -> None:
         self.flat.copy_(torch.from_numpy(weights))
@@ -44,7 +60,7 @@ class Network:
         named = self.model.named_buffers()
         wanted = {id(buffer) for name, buffer in named if name.endswith("running_var")}
         mask = torch.zeros(len(self.flat), dtype=torch.bool)
-        for tensor, view in zip(self._tensors, views(mask, self._tensors), strict=True):
+        for tensor, view in zip(self._tensors, self.views(mask), strict=True):
             view.fill_(id(tensor) in wanted)
         return mask.numpy()
 
@@ -58,33 +74,21 @@ class Network:
             to_tensor(images[start : start + step], self.device)
             for start in range(0, len(images), step)
         )
-        features = torch.cat([self.model.features(batch) for batch in batches])
-        return self.model.head(features), features
+        return self.model.logits_and_features(batches)
 
 
 def initial_weights(blueprint: Blueprint, seed: int) -> NDArray[np.float32]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(int(generator(seed, "model").integers(2**63)))
-        return Network(blueprint, torch.device("cpu")).weights()
+        return Network(blueprint, torch.device("cpu"), pretrained=True).weights()
 
 
 def to_tensor(images: Images, device: torch.device) -> Tensor:
-    """Floats from 0 to 1, channels last in memory."""
-    return torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2) / 255
+    """Channels last in memory. Pixels come out from 0 to 1, and features as they are."""
+    values = torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2)
+    return values if values.is_floating_point() else values / 255
 
 
 def span(tensors: Sequence[Tensor]) -> int:
     """The floats that `tensors` take up, each padded to start where GPU kernels can load."""
     return sum(math.ceil(tensor.numel() / _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
-
-
-def views(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Cut `flat` to the shapes of `tensors`. Kernels are channels-last, the fastest layout."""
-    cut = []
-    for piece, tensor in zip(flat.split([span([one]) for one in tensors]), tensors, strict=True):
-        values = piece[: tensor.numel()]
-        if tensor.ndim == 4:
-            cut.append(values.view(tensor.permute(0, 2, 3, 1).shape).permute(0, 3, 1, 2))
-        else:
-            cut.append(values.view(tensor.shape))
-    return cut

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from twopfl_flwr.config.schema import Optimiser
-from twopfl_flwr.learning.network import Network, span, views
+from twopfl_flwr.learning.network import Network, span
 
 # Muon's Newton-Schulz polynomial (Jordan et al., 2024).
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -22,9 +22,9 @@ class Momentum:
         self.gradient = torch.zeros_like(self._weights)
         self.velocity = torch.zeros_like(self._weights)
         matrices = []
-        for parameter, view in zip(parameters, views(self.gradient, parameters), strict=True):
+        for parameter, view in zip(parameters, network.views(self.gradient), strict=True):
             parameter.grad = view
-            if view.ndim > 1:
+            if view.ndim > 1 and len(view) > 1:
                 columns = view[0].numel()
                 matrices.append(view.as_strided((len(view), columns), (columns, 1)))
         self._inner = matrices[1:-1] if settings.orthogonal_rate else []

@@ -1,6 +1,7 @@
 """The one training step. A CPU runs it; CUDA captures it once and replays it."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,6 +14,7 @@ from twopfl_flwr.learning.optimiser import Momentum
 
 log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 3
+_GENERATOR = threading.Lock()
 
 
 class Trainer:
@@ -22,22 +24,30 @@ class Trainer:
         self.network = network
         self._optimiser = Momentum(network, optimiser)
         device, blueprint = network.device, network.blueprint
-        self._images = torch.zeros(batch_size, *blueprint.shape, device=device).permute(0, 3, 1, 2)
+        self._images = torch.zeros(batch_size, *blueprint.input_shape, device=device).permute(
+            0, 3, 1, 2
+        )
         self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
         self._logit_offsets = torch.zeros(blueprint.classes, device=device)
         self._rate = torch.zeros((), device=device)
         on_gpu = device.type == "cuda"
         self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
         self._run: Callable[[], None] = self._step
+        self._seed, self._draws = 0, device.type == "cpu" and self._model_draws()
 
     def fit(
-        self, batches: Iterable[tuple[Tensor, Tensor]], rates: Iterable[float], offsets: Tensor
+        self,
+        batches: Iterable[tuple[Tensor, Tensor]],
+        rates: Iterable[float],
+        offsets: Tensor,
+        seed: int = 0,
     ) -> None:
         """Take a step per batch, from zero momentum. `offsets` join the logits in the loss."""
         self.network.model.train()
         self._optimiser.gradient.zero_()
         self._optimiser.velocity.zero_()
         self._logit_offsets.copy_(offsets)
+        self._seed = seed
         for (images, targets), rate in zip(batches, rates, strict=True):
             self._images.copy_(images)
             self._targets.copy_(targets)
@@ -51,9 +61,25 @@ class Trainer:
             enabled=self._bfloat16,
             cache_enabled=False,
         ):
-            logits = self.network.model(self._images)
+            logits = self._forward()
         F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
         self._optimiser.step(self._rate)
+
+    def _forward(self) -> Tensor:
+        model: Callable[[Tensor], Tensor] = self.network.model
+        if not self._draws:
+            return model(self._images)
+        with _GENERATOR:
+            self._seed += 1
+            torch.default_generator.manual_seed(self._seed)
+            return model(self._images)
+
+    def _model_draws(self) -> bool:
+        """Whether it has dropout or the like, which all threads would draw from one generator."""
+        with _GENERATOR, torch.no_grad():
+            before = torch.get_rng_state()
+            self.network.model.train()(self._images[:2])
+            return not torch.equal(before, torch.get_rng_state())
 
     def capture(self) -> bool:
         """Try to replace the step with a CUDA graph of it, while no other thread uses the GPU."""

@@ -16,7 +16,7 @@ from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CHECKPOINT
 from twopfl_flwr.learning import devices
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.messages import to_record
 from twopfl_flwr.run import checkpoint, display
@@ -86,7 +86,7 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
         log.info("Resuming after round %d", state.rounds)
     folder.keep_rounds(max(state.rounds - 1, 0))
 
-    blueprint = Blueprint(settings.model.name, state.shape, classes)
+    blueprint, dataset = as_trained(settings.model, dataset, device)
     arrays = to_record(initial_weights(blueprint, settings.seed) if weights is None else weights)
     with devices.explained_memory_errors(), display.progress(sum(settings.rounds)) as show:
         network = Network(blueprint, device)

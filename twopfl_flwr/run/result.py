@@ -1,8 +1,11 @@
 """What result.json holds."""
 
+from pathlib import Path
 from typing import Literal
 
 from twopfl_flwr.config.schema import ClientType, Frozen
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.layout import RESULT
 from twopfl_flwr.learning.scoring import Metrics
 from twopfl_flwr.messages import Confusion
 from twopfl_flwr.strategy.records import PhaseRecord
@@ -44,3 +47,15 @@ class RunResult(Metrics):
     sites: list[SiteResult]
     missing: list[str]  # Sites that did not get the final model.
     timing: dict[str, float]
+
+
+def read_result(folder: Path) -> RunResult:
+    path = folder / RESULT
+    try:
+        return RunResult.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise TwopflError(
+            f"{folder} holds no finished run. Give a run's folder, or resume it."
+        ) from error
+    except ValueError as error:
+        raise TwopflError(f"{path} is damaged, or is from a newer release.") from error

@@ -1,0 +1,4 @@
+backbone: null
+min_size: null
+target: null
+arguments: {}

@@ -1,0 +1,285 @@
+"""Folders and label sheets as people really have them."""
+
+import io
+import os
+import shutil
+import unicodedata
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.folders import CLASSES, class_folders, loose, picture, save, three_sites
+from twopfl_flwr.client.site import Site
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data import cache, sheets
+from twopfl_flwr.data.catalogue import Catalogue
+from twopfl_flwr.data.files import read_all
+from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
+from twopfl_flwr.data.partition import deal_alike, partition_groups
+from twopfl_flwr.data.sites import read_sites
+from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.errors import TwopflError
+
+FILES = {"scans/a 1.png": "Cat", "scans/é.PNG": "NA", "scans/c.png": "1", "d.png": "None"}
+CLEAN = "file,label\n" + "".join(f"{file},{label}\n" for file, label in FILES.items())
+
+
+def labels(root):
+    (dataset,) = read_all([root], None)
+    names = [*dataset.classes, None]
+    return {
+        (split, file) if split != "train" else file: names[label]
+        for split, part in dataset.splits.items()
+        for file, label in zip(part.images.names(), part.labels, strict=True)
+    }
+
+
+@pytest.fixture
+def root(tmp_path):
+    for file in [*FILES, "dog/unlisted.png"]:
+        save(tmp_path / file, picture("mid"), format="PNG")
+    return tmp_path
+
+
+def workbook(rows):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes"])
+    tab = book.create_sheet()
+    for row in rows:
+        tab.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+SHEETS = {
+    "clean.csv": CLEAN.encode(),
+    "semicolons.csv": CLEAN.replace(",", ";").encode(),
+    "tabs.tsv": CLEAN.replace(",", "\t").encode("utf-16"),
+    "mark.CSV": CLEAN.encode("utf-8-sig"),
+    "windows.csv": CLEAN.replace("\n", "\r\n").replace("/", "\\").encode("cp1252"),
+    "title.csv": ("Labels, by file; draft\n\n" + CLEAN.replace(",", ";")).encode(),
+    "empty rows.csv": CLEAN.replace("\n", "\n,\n\n").encode(),
+    "spaces.csv": CLEAN.replace(",", " ,  ").replace("\n", " \n").encode(),
+    "case.csv": CLEAN.replace("file,label", "File,LABEL").replace("scans", "SCANS").encode(),
+    "decimal.csv": CLEAN.replace(",1", ",1.0").encode(),
+    "mac.csv": unicodedata.normalize("NFD", CLEAN).replace("\n", "\r").encode(),
+    "repeats.csv": (CLEAN + "./d.png,none\nd.png,\ndog/unlisted.png,\n").encode(),
+    "book.xlsx": workbook(
+        [["Title"], [], ["Label", "file"], *[[1.0 if b == "1" else b, a] for a, b in FILES.items()]]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SHEETS)
+def test_every_way_of_saving_a_sheet_reads_alike(root, name):
+    (root / name).write_bytes(SHEETS[name])
+    assert labels(root) == FILES | {"dog/unlisted.png": None}
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("d.png,cat", "row 6: d.png is 'cat' here, but 'None' in labels.csv row 5"),
+        ("gone.png,cat", "row 6: there is no image gone.png"),
+        ("../up.png,cat", "row 6: ../up.png is outside the folder"),
+        ("C:\\up.png,cat", "row 6: .* is outside the folder"),
+        ("/etc/x.png,cat", "row 6: .* is outside the folder"),
+        (",cat", "row 6: it has a label but no file"),
+        ("dog/unlisted.png,-1", "row 6: -1 may be a class or no label"),
+        ("a,b.png,cat", "row 6 has more cells"),
+    ],
+)
+def test_an_ambiguous_row_is_named(root, rows, message):
+    (root / "labels.csv").write_text(CLEAN + rows)
+    with pytest.raises(TwopflError, match=message):
+        labels(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("guesses.csv", b"file,label,confidence\nd.png,cat,0.9", "looks like a model's guesses"),
+        ("labels.xlsx", b"not a workbook", "labels.xlsx cannot be read"),
+        ("labels.csv", b"name,kind\nd.png,cat", "No header row"),
+    ],
+)
+def test_an_unusable_sheet_is_named(tmp_path, name, content, message):
+    loose(tmp_path, 3)
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TwopflError, match=message):
+        labels(tmp_path)
+
+
+def test_an_oversized_workbook_is_refused(root, monkeypatch):
+    (root / "book.xlsx").write_bytes(SHEETS["book.xlsx"])
+    monkeypatch.setattr(sheets, "MAX_MIB", 0.001)
+    with pytest.raises(TwopflError, match="over the limit"):
+        labels(root)
+
+
+def test_folder_names_give_splits_and_classes_and_litter_is_ignored(tmp_path):
+    expected = {
+        "Train/cat/deep/a.JPG": "cat",
+        "Train/cat/b.png": "cat",
+        "Train/Unlabeled/c.png": None,
+        "Train/d.png": None,
+        "unlabelled/e.png": None,
+        ("val", "validation/CAT/f.png"): "cat",
+        ("test", "test/dög/g.png"): "dög",
+    }
+    for key in expected:
+        save(tmp_path / (key if isinstance(key, str) else key[1]), picture("mid"), format="PNG")
+    for litter in (
+        ".DS_Store",
+        "Train/cat/._b.png",
+        "Train/Thumbs.db",
+        "__MACOSX/x.png",
+        "~$l.xlsx",
+    ):
+        (tmp_path / litter).parent.mkdir(exist_ok=True)
+        (tmp_path / litter).write_bytes(b"litter")
+    (tmp_path / "Train/cat/loop").symlink_to(tmp_path)
+    assert labels(tmp_path) == expected
+    assert not Catalogue(tmp_path).notes
+
+
+def test_a_class_called_train_is_not_taken_for_a_split(tmp_path):
+    for name in ("bus", "train"):
+        save(tmp_path / name / "1.png", picture("mid"))
+    with pytest.raises(TwopflError, match="train/ could be a class or a split"):
+        labels(tmp_path)
+
+
+def test_a_filled_in_list_adds_to_class_folders(tmp_path):
+    class_folders(tmp_path, 1)
+    loose(tmp_path, 2)
+    (tmp_path / "label-next.csv").write_text(
+        "file,label,suggestion\npatient 0.png,MID,dark\npatient 1.png,,dark"
+    )
+    found = labels(tmp_path)
+    assert (found["dark/0.png"], found["patient 0.png"], found["patient 1.png"]) == (
+        "dark",
+        "mid",
+        None,
+    )
+
+
+def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
+    decoded, decode_files = [], cache.decode_files
+    monkeypatch.setattr(
+        cache,
+        "decode_files",
+        lambda paths, size: decoded.append(len(paths)) or decode_files(paths, size),
+    )
+
+    def pixels():
+        return read_all([tmp_path], None)[0].train.images.pixels()
+
+    class_folders(tmp_path, 4)
+    grey = pixels()
+    assert np.array_equal(pixels(), grey)
+    path, before = tmp_path / "light/1.png", (tmp_path / "light/1.png").stat()
+    save(path, picture("dark", shape=(8, 8, 3)))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    colour = pixels()
+    assert np.array_equal(colour[5], picture("dark", shape=(8, 8, 3)))
+    assert np.array_equal(np.delete(colour, 5, 0), np.delete(grey, 5, 0).repeat(3, 3))
+    path.unlink()
+    assert np.array_equal(pixels(), np.delete(grey, 5, 0))
+    assert decoded == [12, 1, 0]
+
+
+def test_processes_decode_as_threads_do(tmp_path, monkeypatch):
+    paths = [str(path) for path in sorted(class_folders(tmp_path, 9).glob("*/*"))]
+    by_threads = [pixels for pixels, _ in cache.decode_files(paths, (5, 5))]
+    monkeypatch.setattr(cache, "_PROCESSES_FROM", 1)
+    assert np.array_equal([pixels for pixels, _ in cache.decode_files(paths, (5, 5))], by_threads)
+
+
+def sites(root, *words):
+    return read_sites(compose(["dataset=sites", f"dataset.root={root}", *words]).dataset)
+
+
+def test_a_site_that_lacks_a_class_shifts_no_other(tmp_path):
+    class_folders(tmp_path / "a", 1)
+    class_folders(tmp_path / "b", 1, classes=["mid"])
+    (tmp_path / "b/mid").rename(tmp_path / "b/MID ")
+    class_folders(tmp_path / "test", 1, classes=["light", "mid"])
+    found = sites(tmp_path)
+    assert (found.server.classes, list(found.members)) == (CLASSES, ["a", "b"])
+    assert found.members["b"].train.labels.tolist() == [2]
+    assert found.server.test.labels.tolist() == [1, 2]
+    assert sites(tmp_path, "dataset.classes=[Mid, dark,light]").members["b"].train.labels == [0]
+
+
+def test_folders_of_patients_are_not_taken_for_classes(tmp_path):
+    loose(three_sites(tmp_path) / "east/patient 7", 2)
+    with pytest.raises(TwopflError, match="east shares no class"):
+        sites(tmp_path)
+
+
+def test_a_group_in_two_splits_is_refused(tmp_path):
+    for split in ("train", "test"):
+        save(tmp_path / split / "1.png", picture("mid"))
+    (tmp_path / "labels.csv").write_text("file,label,group\ntrain/1.png,a,7\ntest/1.png,a,7.0")
+    with pytest.raises(TwopflError, match="Group '7' has images in test and train"):
+        labels(tmp_path)
+
+
+@given(st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 25)), min_size=40, max_size=120))
+def test_a_group_stays_on_one_side_of_every_split(rows):
+    classes, groups = np.array(rows + [(0, 100 + extra) for extra in range(12)]).T
+    data = Labelled(Images.of(np.zeros((len(groups), 1, 1), np.uint8)), classes, groups)
+    train, test = split_every(5, data)
+    assert len(test)
+    assert not set(train.groups) & set(test.groups)
+
+    shares = partition_groups(data, compose(["protocol.clients=3"]).protocol, 0)
+    hands = [np.concatenate([share.labelled, share.unlabelled]) for share in shares]
+    assert sorted(np.concatenate(hands)) == list(range(len(data)))
+    assert sum(len(set(groups[hand])) for hand in hands) == len(set(groups))
+
+    site = Site.of("site", Dataset(("a", "b", "c"), data, None, None))
+    withheld, own = site.with_their_groups(site.held_out(0.3)), site.data.train.groups
+    assert set(own[site.held_out(0.3)]) == set(own[withheld])
+    assert not set(own[withheld]) & set(np.delete(own, withheld))
+
+
+def test_test_images_are_dealt_like_the_training_images():
+    hands = deal_alike(np.array([0] * 8 + [1] * 4 + [2]), np.array([[3, 0, 0], [1, 5, 0]]))
+    assert [hand.tolist() for hand in hands] == [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9, 10, 11]]
+
+
+def test_given_labels_are_all_used_and_a_fifth_tests(tmp_path, run):
+    loose(class_folders(tmp_path / "data", 10), 50)
+    words = ["dataset=files", f"dataset.root={tmp_path}/data"]
+    assert len(load_dataset(compose(words).dataset, False).test) == 6
+    job = run(*words, "rounds=[1,1,0]")
+    assert sum(sum(site.labels_by_class) for site in job.result.sites) == 24
+    assert job.result.phases[-1].pseudo_label_accuracy is None
+    assert len((job.folder / "suggested-labels.csv").read_text().splitlines()) == 51
+    with pytest.raises(TwopflError, match="needs a label for every image"):
+        run(*words, "method=ideal")
+
+
+def test_check_lists_every_problem(tmp_path, twopfl):
+    data = class_folders(tmp_path / "data/train", 2).parent
+    assert "No problems" in twopfl("check", data).stdout
+    shutil.copytree(data / "train/mid", data / "test/mid")
+    (data / "train/dark/cut.png").write_bytes((data / "train/dark/0.png").read_bytes()[:60])
+    (data / "train/dark/empty.jpg").touch()
+    checked = twopfl("check", data, "--classes", "dark", "mid")
+    assert checked.returncode == 1
+    for text in (
+        "Type I: 8 of 8",
+        "8×8 (8)",
+        "test/mid/1.png",
+        "cut.png cannot be read",
+        "empty.jpg cannot be read",
+        "'light' is not declared",
+    ):
+        assert text in checked.stdout
+    assert checked.stderr == "Error: 3 problems would stop a run.\n"

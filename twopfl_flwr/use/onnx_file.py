@@ -1,0 +1,64 @@
+"""Exports a model as ONNX."""
+
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning.network import Network
+from twopfl_flwr.storage import write_whole
+
+_PREPARATION = (
+    "images: uint8, (n, height, width, channels), RGB if 3 channels. Resize others to this size "
+    "with an antialiased bilinear filter, without cropping. All scaling is in the graph."
+)
+
+
+class _FromPixels(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.model(images.permute(0, 3, 1, 2).float() / 255)
+        return logits.softmax(1)
+
+
+def export(network: Network, classes: Sequence[str], path: Path) -> None:
+    if path.suffix.lower() != ".onnx":
+        raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
+    # A copy, as the exporter takes weights that share one vector for one weight.
+    model = network.blueprint.build()
+    model.load_state_dict(network.model.state_dict())
+    example = torch.zeros(2, *network.blueprint.shape, dtype=torch.uint8)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                _FromPixels(model).eval(),
+                (example,),
+                input_names=["images"],
+                output_names=["probabilities"],
+                dynamic_shapes=({0: "n"},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise TwopflError(f"PyTorch cannot export this model to ONNX: {cause}") from error
+    assert program is not None
+    graph = program.model_proto
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # Stack traces, with this machine's paths.
+    about = {
+        "classes": json.dumps(list(classes)),
+        "shape": json.dumps(network.blueprint.shape),
+        "preprocessing": _PREPARATION,
+    }
+    for key, value in about.items():
+        graph.metadata_props.add(key=key, value=value)
+    write_whole(path, graph.SerializeToString())
