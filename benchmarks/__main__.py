@@ -4,15 +4,17 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import compare, jobs
+from benchmarks import compare, deployment, folders, jobs
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.sources import load_dataset
 
-PARTS = ["peers", "job", "scale", "answers"]
+PARTS = ["peers", "job", "scale", "answers", "folders", "deployment"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--root", default="~/.cache/twopfl", help="where MNIST and Fashion-MNIST are")
-parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+parser.add_argument(
+    "--only", nargs="+", choices=[*PARTS, "drill"], default=PARTS, help="drill needs root"
+)
 parser.add_argument("--job", default="mnist", help="the data set of the whole job")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--gpu", action="store_true")
@@ -30,3 +32,9 @@ with tempfile.TemporaryDirectory() as scratch:
         jobs.scale(root, Path(scratch), arguments.gpu)
     if "answers" in arguments.only:
         jobs.answers(arguments.repeats)
+    if "folders" in arguments.only:
+        folders.compare(Path(scratch), arguments.repeats)
+    if "deployment" in arguments.only:
+        deployment.overhead(Path(scratch))
+    if "drill" in arguments.only:
+        deployment.drill(root, Path(scratch))

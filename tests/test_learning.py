@@ -198,3 +198,23 @@ def test_an_anchor_moves_doubtful_labels_and_not_confident_ones():
         logits = torch.linspace(-0.2, 0.8, 1000) * margin
         probabilities = torch.stack([logits, -logits], 1).softmax(1)
         assert (labelling.hold_class_totals(probabilities, anchor).argmax(1) == 0).sum() in expected
+
+
+def test_a_scattered_class_is_not_outvoted_by_a_crowd():
+    generator = torch.Generator().manual_seed(0)
+    crowd = torch.randn(500, 16, generator=generator) * 0.05 + torch.eye(16)[:2].repeat(250, 1)
+    features = torch.cat([crowd, torch.eye(16)[0] + 0.8 * torch.eye(16)[2:7]])
+    probabilities = torch.tensor([[0.9, 0.1]] * 500 + [[0.2, 0.8]] * 5)
+    smoothed = labelling.consult_neighbours(probabilities, features, 10)
+    assert smoothed.argmax(1).tolist() == [0] * 500 + [1] * 5
+
+
+def test_the_class_bias_is_seen_by_inference_alone():
+    network = Network(Blueprint(Model(name="small"), (8, 8, 1), 3), CPU)
+    images = Images.of(np.zeros((2, 8, 8), np.uint8))
+    batch, weights = torch.rand(2, 1, 8, 8), network.weights()
+    before, in_training = network.infer(images)[0], network.model.train()(batch)
+    weights[network.anatomy().class_bias] = [1, 2, 3]
+    network.load(weights)
+    assert torch.allclose(network.infer(images)[0] - before, torch.tensor([1.0, 2, 3]))
+    assert torch.equal(network.model.train()(batch), in_training)

@@ -151,6 +151,7 @@ TAMPERINGS = {
     "negative": counts("update", pseudo_labels=-1),
     "too many right": counts("validation", correct=999),
     "ragged": counts("confidence"),
+    "ragged totals": counts("predicted"),
 }
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.local_grid import LocalGrid
-from twopfl_flwr.strategy.anchors import Anchors
+from twopfl_flwr.strategy.anchors import Counts, estimate_shares, update_counts
 from twopfl_flwr.strategy.averaging import Average, label_worth
 from twopfl_flwr.strategy.exchange import exchange
 from twopfl_flwr.strategy.plan import plan_rounds
@@ -150,19 +150,41 @@ def test_patience_ends_a_phase_that_has_levelled_off():
     assert steer(accuracies, "rounds=[9,9,2]", "patience=2")[1] == [0] * 5 + [1] * 6 + [2] * 2
 
 
-def test_anchors_follow_the_counts_or_else_the_shares_given():
-    def anchors(*words):
-        kept = Anchors(compose(words), {})
-        kept.observe("a", [[80, 10], [10, 0]])
-        kept.observe("b", [[0, 200], [100, 0]])
-        return kept.by_client()
+def counted(*words, predicted=(290, 110), labels=(29, 11), rounds=1):
+    tally, counts = Tally(2), Counts()
+    for name, totals in (("a", [[80, 10], [10, 0]]), ("b", [[0, 200], [100, 0]])):
+        tally.confidence[name] = totals
+        tally.unlabelled_confidence[:, :2] += totals
+    tally.predicted += predicted
+    for _ in range(rounds):
+        update_counts(counts, compose(words), tally, list(labels))
+    return counts
 
-    assert anchors() == {"a": [90, 10], "b": [200, 100]}
-    assert anchors("recipe=poster") == {}
-    table = np.array(list(anchors("class_shares=[1,3]").values()))
+
+def test_anchors_follow_the_counts_or_else_the_shares_given():
+    assert counted(rounds=2).by_client == {"a": [90, 10], "b": [200, 100]}
+    assert counted("recipe=poster") == Counts()
+    table = np.array(list(counted("class_shares=[1,3]", rounds=2).by_client.values()))
     assert table.sum(0) == pytest.approx([100, 300])
     assert table.sum(1) == pytest.approx([100, 300])
     assert table[0, 0] / 100 > table[1, 0] / 300
+
+
+def test_the_bias_rises_for_a_class_that_the_model_gives_too_seldom():
+    assert counted(rounds=3).bias == pytest.approx([0, 0], abs=0.03)
+    once, twice = (counted(predicted=(390, 10), rounds=n).bias for n in (1, 2))
+    assert twice[0] < once[0] < 0 < once[1] < twice[1]
+    assert counted("recipe.labelling.correct_bias=false", predicted=(390, 10)).bias is None
+
+
+def test_labels_correct_the_class_shares_only_if_they_look_like_a_fair_sample():
+    def first_share(labels):
+        totals = estimate_shares(np.array([6000.0, 4000.0]), np.array(labels))
+        return totals[0] / totals.sum()
+
+    assert first_share([30, 30]) == pytest.approx(0.52, abs=0.005)
+    assert first_share([3000, 3000]) == pytest.approx(0.6, abs=0.005)
+    assert first_share([5, 95]) == pytest.approx(0.6, abs=0.03)
 
 
 def test_backing_off_never_lowers_phi():

@@ -111,6 +111,7 @@ class Task(Request):
     validate_model: bool = False
     hold_out: bool = False  # Keep them out of this round's training too.
     anchor: list[Amount] | None = None  # The class totals that its pseudo-labels should stay near.
+    class_shares: list[Fraction] | None = None  # Of all unlabelled images, as estimated.
     survey: list[Fraction] | None = None  # Count what the model would accept at these φ.
     training: Training | None = None
     # "accuracy" asks for a confusion matrix; "all", also for what AUC and calibration need.
@@ -165,7 +166,8 @@ class Report(Body):
 
     update: Update | None = None
     validation: Validation | None = None
-    confidence: Histogram | None = None
+    confidence: Histogram | None = None  # Of its pseudo-labels, which draw on its class mix.
+    predicted: list[Count] | None = None  # The classes that the model gives them by itself.
     pseudo_labels: Acceptance | None = None
     survey: Acceptance | None = None
     test: Scores | None = None

@@ -19,4 +19,4 @@ alternate_from: null
 hold_out: 0
 back_off: false
 schedule: linear
-labelling: {neighbours: 0, fit_shares: false, anchor: false, temperature: 0}
+labelling: {neighbours: 0, fit_shares: false, anchor: false, correct_bias: false, temperature: 0}

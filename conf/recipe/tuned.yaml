@@ -18,4 +18,4 @@ alternate_from: 2000
 hold_out: 0.1
 back_off: true
 schedule: tuned
-labelling: {neighbours: 10, fit_shares: true, anchor: true, temperature: 0.5}
+labelling: {neighbours: 10, fit_shares: true, anchor: true, correct_bias: true, temperature: 0.5}

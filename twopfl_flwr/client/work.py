@@ -47,11 +47,14 @@ def perform(
 
     thresholds = task.training.thresholds if task.training else None
     probabilities = torch.empty(0, site.classes, device=network.device)
+    predicted = None
     with clock.timing("pseudo_labelling"):
         if len(site.unlabelled) and (thresholds or task.survey):
+            logits, features = network.infer(site.unlabelled)
             probabilities = labelling.refine(
-                *network.infer(site.unlabelled), settings.recipe.labelling, task.anchor
+                logits, features, settings.recipe.labelling, task.anchor
             )
+            predicted = labelling.predicted_totals(logits, task.class_shares)
         accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
         _, survey = _accept(probabilities, task.survey, mark)
 
@@ -72,6 +75,7 @@ def perform(
         confidence=labelling.histogram(probabilities, CONFIDENCE_BINS)
         if len(probabilities)
         else None,
+        predicted=predicted,
         pseudo_labels=pseudo_labels,
         survey=survey,
         test=test,

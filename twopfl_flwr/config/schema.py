@@ -150,6 +150,7 @@ class Labelling(Frozen):
     neighbours: Count
     fit_shares: bool
     anchor: bool
+    correct_bias: bool
     temperature: Amount
 
 

@@ -14,6 +14,8 @@ _HOPS, _NEIGHBOURS_SAY = 3, 0.7
 # Added to every class total, so that a class is not ruled out on a few images' evidence.
 _PRIOR_COUNT = 20
 _SHARE_ITERATIONS = 10
+# Below 1, as MixUp leaves a model less sure than it could be.
+_SHARE_POWER = 0.5
 _ANCHOR_ITERATIONS, _STIFFNESS = 30, 2
 
 
@@ -37,15 +39,27 @@ def consult_neighbours(probabilities: Tensor, features: Tensor, neighbours: int)
         own, points = probabilities[group::groups], features[group::groups]
         # A small client's nearest images are not near, and may well be of another class.
         if count := min(neighbours, len(own) // 50):
-            points = F.normalize(points - points.mean(0))
-            nearest = torch.cat(
-                [(rows @ points.T).topk(count + 1).indices for rows in points.split(512)]
-            )
+            nearest, say = _mutual_neighbours(points, count)
             spread = own
             for _ in range(_HOPS):
-                spread = own.lerp(F.embedding_bag(nearest, spread, mode="mean"), _NEIGHBOURS_SAY)
+                heard = F.embedding_bag(nearest, spread, mode="sum", per_sample_weights=say)
+                spread = own.lerp(heard, _NEIGHBOURS_SAY)
             smoothed[group::groups] = spread
     return smoothed
+
+
+def _mutual_neighbours(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each point's nearest, itself among them, and their say: none, unless it is among theirs.
+
+    Otherwise a scattered class is outvoted by whichever crowd lies closest.
+    """
+    points = F.normalize(points - points.mean(0))
+    nearest = torch.cat([(rows @ points.T).topk(count + 1).indices for rows in points.split(512)])
+    positions = torch.arange(len(points), device=points.device)
+    mutual = (nearest[nearest] == positions[:, None, None]).any(2)
+    # Among many exact copies a point may not find itself, and then it hears them all.
+    mutual |= ~mutual.any(1, keepdim=True)
+    return nearest, F.normalize(mutual.to(points), p=1)
 
 
 def fit_class_shares(probabilities: Tensor) -> Tensor:
@@ -76,6 +90,14 @@ def _class_totals(probabilities: Tensor) -> Tensor:
 
 def reweigh(probabilities: Tensor, class_counts: Tensor) -> Tensor:
     return F.normalize(probabilities * (class_counts + _PRIOR_COUNT), p=1)
+
+
+def predicted_totals(logits: Tensor, class_shares: list[float] | None) -> list[int]:
+    """The model leaves class shares out, so that it is fair to rare classes. Here they go back."""
+    if class_shares:
+        logits = logits + _SHARE_POWER * logits.new_tensor(class_shares).log()
+    totals: list[int] = logits.argmax(1).bincount(minlength=logits.shape[1]).tolist()
+    return totals
 
 
 def accept(probabilities: Tensor, thresholds: list[float]) -> Tensor:

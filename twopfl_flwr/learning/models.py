@@ -15,18 +15,21 @@ class Classifier(nn.Module):
 
     channels_last = True  # The fastest layout, for its kernels too.
 
-    def __init__(self, body: nn.Module, head: nn.Module) -> None:
+    class_bias: Tensor  # Set by the server. Training does not see it.
+
+    def __init__(self, body: nn.Module, head: nn.Module, classes: int) -> None:
         super().__init__()
         self.body = body
         self.head = head
+        self.register_buffer("class_bias", torch.zeros(classes))
 
     def forward(self, images: Tensor) -> Tensor:
         logits: Tensor = self.head(self.body(images))
-        return logits
+        return logits if self.training else logits + self.class_bias
 
     def logits_and_features(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
         features = torch.cat([self.body(batch) for batch in batches])
-        return self.head(features), features
+        return self.head(features) + self.class_bias, features
 
 
 class _UsersClassifier(Classifier):
@@ -73,9 +76,8 @@ class Blueprint:
         """A backbone's weights are fetched only if `pretrained`; else they are to be loaded."""
         body: nn.Module
         if self.model.target:
-            return _UsersClassifier(
-                custom.build(self.model, self.shape, self.classes), nn.Identity()
-            )
+            body = custom.build(self.model, self.shape, self.classes)
+            return _UsersClassifier(body, nn.Identity(), self.classes)
         if self.features:
             body, features = nn.Flatten(), self.features
         elif self.model.backbone:
@@ -83,8 +85,8 @@ class Blueprint:
             features = body.features
         else:
             body, features = cnns.BODIES[self.model.name](self.shape)
-        head = nn.Linear(features, self.classes)
+        head: nn.Module = nn.Linear(features, self.classes)
         if self.model.frozen:
             # Features learnt on other images come with any mean and scale.
-            return Classifier(body, nn.Sequential(nn.BatchNorm1d(features, affine=False), head))
-        return Classifier(body, head)
+            head = nn.Sequential(nn.BatchNorm1d(features, affine=False), head)
+        return Classifier(body, head, self.classes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,6 +15,14 @@ from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.seeding import generator
 
 _ALIGNMENT = 4
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """The parts of the weight vector that the server has to know."""
+
+    variances: NDArray[np.bool_]
+    class_bias: NDArray[np.bool_]
 
 
 class Network:
@@ -55,10 +64,13 @@ class Network:
     def weights(self) -> NDArray[np.float32]:
         return self.flat.to("cpu", copy=True).numpy()
 
-    def variances(self) -> NDArray[np.bool_]:
-        """Which weights are running variances, and so cannot be negative."""
+    def anatomy(self) -> Anatomy:
         named = self.model.named_buffers()
-        wanted = {id(buffer) for name, buffer in named if name.endswith("running_var")}
+        variances = [buffer for name, buffer in named if name.endswith("running_var")]
+        return Anatomy(self._mask(variances), self._mask([self.model.class_bias]))
+
+    def _mask(self, tensors: Sequence[Tensor]) -> NDArray[np.bool_]:
+        wanted = set(map(id, tensors))
         mask = torch.zeros(len(self.flat), dtype=torch.bool)
         for tensor, view in zip(self._tensors, self.views(mask), strict=True):
             view.fill_(id(tensor) in wanted)

@@ -91,7 +91,7 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
     with devices.explained_memory_errors(), display.progress(sum(settings.rounds)) as show:
         network = Network(blueprint, device)
         recorder = Recorder(folder, state, dataset, network, show, started)
-        strategy = TwoPFL(settings, roll, state.progress, recorder, network.variances(), state.name)
+        strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy(), state.name)
         strategy.start(grid, arrays)
         if settings.dataset.source == "files":
             keep_advice(folder.path, network, Site.of("all", dataset), settings)

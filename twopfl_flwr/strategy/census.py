@@ -18,7 +18,8 @@ class Census:
         self.labelled = sum(client.labelled for client in used)
         self._unlabelled = sum(client.unlabelled for client in used)
         self._images = sum(client.labelled + client.unlabelled for client in clients)
-        counts = 1 + np.sum([client.labels_by_class for client in used], axis=0)
+        self.labels_by_class: list[int] = np.sum([c.labels_by_class for c in used], 0).tolist()
+        counts = np.add(self.labels_by_class, 1)
         self.label_frequency: list[float] = (counts / counts.mean()).tolist()
         self.worth = label_worth(settings.recipe.label_share, self.labelled, self._unlabelled)
 

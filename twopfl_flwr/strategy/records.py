@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.messages import Weights
+from twopfl_flwr.strategy.anchors import Counts
 from twopfl_flwr.strategy.steering import Course
 from twopfl_flwr.strategy.tally import Tally
 
@@ -42,7 +43,7 @@ class Progress(BaseModel):
     """All that the Strategy carries from one round to the next, but for the weights."""
 
     course: Course
-    anchors: dict[str, list[float]] = {}
+    counts: Counts = Counts()
     last_round: RoundRecord | None = None
 
 

@@ -40,6 +40,7 @@ class Tally:
         self.unlabelled_confidence = np.zeros((classes, CONFIDENCE_BINS), np.int64)
         self.held_out_confidence = np.zeros_like(self.unlabelled_confidence)
         self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
+        self.predicted = np.zeros(classes, np.int64)
         self.clock = Stopwatch()
         # These three are by client.
         self.confidence: dict[str, Histogram] = {}
@@ -57,6 +58,8 @@ class Tally:
         if report.confidence:
             self.unlabelled_confidence += report.confidence
             self.confidence[client] = report.confidence
+        if report.predicted:
+            self.predicted += report.predicted
         if report.test:
             self.test[client] = report.test
         if report.val:

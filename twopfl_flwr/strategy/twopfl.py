@@ -4,15 +4,14 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.learning.network import Anatomy
 from twopfl_flwr.messages import Profile, Task, Training, Update, Weights, from_record, to_record
-from twopfl_flwr.strategy.anchors import Anchors
+from twopfl_flwr.strategy.anchors import update_counts
 from twopfl_flwr.strategy.averaging import Average
 from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
@@ -34,15 +33,14 @@ class TwoPFL(Strategy):
         roll: Roll,
         progress: Progress,
         observer: Observer,
-        variances: NDArray[np.bool_],
+        anatomy: Anatomy,
         run_name: str,
     ) -> None:
         self._settings, self._roll, self._progress = settings, roll, progress
-        self._observer, self._variances, self._run_name = observer, variances, run_name
+        self._observer, self._anatomy, self._run_name = observer, anatomy, run_name
         self._census = Census(settings, roll.known.values())
         self._classes = len(self._census.label_frequency)
         self._steering = Steering(settings, self._classes, progress.course)
-        self._anchors = Anchors(settings, progress.anchors)
         # The rest belongs to the exchange in progress.
         self._phi: Choice | None = None
         self._survey: Choice | None = None
@@ -70,11 +68,14 @@ class TwoPFL(Strategy):
             started = time.perf_counter()
             arrays = self._exchange(grid, number, arrays) or arrays
             if self._steering.round(number).stage:
-                for name, confidence in self._tally.confidence.items():
-                    self._anchors.observe(name, confidence)
+                labels = self._census.labels_by_class
+                update_counts(progress.counts, self._settings, self._tally, labels)
+            weights = from_record(arrays)
+            weights[self._anatomy.class_bias] = progress.counts.bias or 0
+            arrays = to_record(weights)
             self._steering.conclude(number, self._phi, self._tally)
             progress.last_round = self._round_record(number, time.perf_counter() - started)
-            self._observer.progressed(from_record(arrays))
+            self._observer.progressed(weights)
             number += 1
         self._roll.gather()
         self._exchange(grid, number, arrays)
@@ -174,7 +175,7 @@ class TwoPFL(Strategy):
                 self._roll.failed(node, reply)
                 continue
             try:
-                report, weights = vet(reply.content, task, client, self._variances)
+                report, weights = vet(reply.content, task, client, self._anatomy.variances)
             except Unsound as reason:
                 self._roll.drop(node, str(reason))
                 continue
@@ -186,7 +187,8 @@ class TwoPFL(Strategy):
 
     def _task(self, number: int) -> Task:
         survey = self._survey.by_class if self._survey else None
-        return Task(settings=self._settings, round=number, survey=survey)
+        shares = self._progress.counts.shares
+        return Task(settings=self._settings, round=number, survey=survey, class_shares=shares)
 
     def _has_something_to_report(self, client: Profile, task: Task) -> bool:
         is_used = client.type in self._census.types
@@ -197,7 +199,7 @@ class TwoPFL(Strategy):
         )
 
     def _messages(self, arrays: ArrayRecord, orders: dict[int, Task]) -> list[Message]:
-        anchors, self._orders = self._anchors.by_client(), {}
+        anchors, self._orders = self._progress.counts.by_client, {}
         for node, task in orders.items():
             client = self._roll.present[node]
             # A client that the method leaves out only scores the model.

@@ -54,6 +54,8 @@ def _counts_are_possible(report: Report, task: Task, client: Profile) -> bool:
         checks.append(counts.unlabelled == client.unlabelled)
     if report.confidence is not None:
         checks.append(_is_table(report.confidence, shape, client.unlabelled))
+    if report.predicted is not None or report.confidence is not None:
+        checks.append(_is_table([report.predicted or []], (1, classes), client.unlabelled))
     if validation := report.validation:
         checks += [
             task.validate_model,
