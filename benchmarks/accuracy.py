@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from benchmarks import derived
 from benchmarks.harness import print_table
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.sweep import run_once
@@ -27,15 +28,47 @@ ROWS = {
     "fashion-scarce": ("dataset=fashion-mnist protocol=scarce protocol.labels=600", ""),
     "mednist-scarce": ("dataset=files protocol=scarce protocol.labels=90", "mednist.npz"),
     "pneumonia-scarce": ("dataset=files protocol=scarce protocol.labels=0.05", "pneumonia.npz"),
+    # Data that `derived` makes.
+    **{
+        name: ("dataset=files protocol=scarce protocol.labels=0.02", f"{name}.npz")
+        for name in ("photos", "letters", "shoes")
+    },
+    "fashion-subset": (
+        "dataset=files protocol=half-percent protocol.labels=300 rounds=[4,3,2] "
+        "dataset.mirror=true dataset.shift=0.05",
+        "fashion-subset.npz",
+    ),
+    "mnist-subset": (
+        "dataset=files protocol=scarce protocol.labels=120 rounds=[4,3,2] dataset.warp=0.15",
+        "mnist-subset.npz",
+    ),
 }
+MAIN_ROWS = [row for row, (_, file) in ROWS.items() if Path(file).stem not in derived.MAKERS]
+ABLATIONS = [
+    "",
+    "method=labels-only",
+    "recipe.optimiser.orthogonal_rate=0",
+    "recipe.mixup=0",
+    "recipe.strong=0",
+    "recipe.adjust_logits=false",
+    "recipe.balance=0",
+    "recipe.label_share=0",
+    "recipe.labelling.neighbours=0",
+    "recipe.labelling.fit_shares=false",
+    "recipe.labelling.anchor=false",
+    "recipe.labelling.correct_bias=false",
+    "recipe.labelling.temperature=0",
+    *(f"threshold.schedule=fixed threshold.value={phi}" for phi in (0.5, 0.7, 0.9)),
+]
 POSTER_METHODS = ["ideal", "fedavg", "pl-fl", "lpl-fl", "2pfl"]
 
 
-def results(arguments, row: str, method: str) -> list[dict]:
+def results(arguments, row: str, method: str, change: str = "") -> list[dict]:
     words, file = ROWS[row]
+    derived.ensure(Path(arguments.root).expanduser(), file)
     found = []
     for seed in arguments.seeds:
-        job = [f"method={method}", f"seed={seed}"]
+        job = [f"method={method}", f"seed={seed}", *change.split()]
         root = f"dataset.root='{Path(arguments.root, file)}'"
         settings = compose([*words.split(), root, *job, *arguments.set])
         with redirect_stdout(sys.stderr):
@@ -63,6 +96,21 @@ def comparison(arguments) -> None:
     print_table(["Row", *arguments.methods, *["Gap closed"] * has_gap], rows)
 
 
+def ablation(arguments) -> None:
+    """On validation data, as it decides what the recipe keeps."""
+    rows = [
+        [
+            f"`{change}`" if change else "The whole recipe",
+            *(
+                percent([run["val_accuracy"] for run in results(arguments, row, "2pfl", change)])
+                for row in arguments.rows
+            ),
+        ]
+        for change in ABLATIONS
+    ]
+    print_table(["Change", *arguments.rows], rows)
+
+
 def poster(arguments) -> None:
     for row in arguments.rows:
         # For each column, that phase as each seed ran it.
@@ -87,9 +135,16 @@ def poster(arguments) -> None:
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--poster", action="store_true", help="the poster's table for each row")
+parser.set_defaults(table=comparison)
+for table, summary in (
+    (poster, "the poster's table for each row"),
+    (ablation, "the recipe, less one part"),
+):
+    parser.add_argument(
+        f"--{table.__name__}", dest="table", action="store_const", const=table, help=summary
+    )
 parser.add_argument(
-    "--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS)
+    "--rows", nargs="+", choices=ROWS, default=MAIN_ROWS, metavar="ROW", help=", ".join(ROWS)
 )
 parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
 parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
@@ -100,7 +155,9 @@ parser.add_argument(
 parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
 parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
 arguments = parser.parse_args()
+if arguments.table is ablation:
+    arguments.set.append("search=true")
 try:
-    (poster if arguments.poster else comparison)(arguments)
+    arguments.table(arguments)
 except TwopflError as error:
     sys.exit(f"Error: {error}")
