@@ -2,13 +2,19 @@
 services:
   command:
     image: twopfl:${TWOPFL_TARGET:-cpu}
+    pull_policy: never
+    init: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+
+  # One service in each file builds the image, which the others share.
+  builder:
+    extends: command
+    pull_policy: build
     build:
       context: ..
       dockerfile: docker/Dockerfile
       target: ${TWOPFL_TARGET:-cpu}
-    init: true
-    cap_drop: [ALL]
-    security_opt: ["no-new-privileges:true"]
 
   server:
     extends: command

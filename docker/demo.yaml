@@ -3,7 +3,7 @@
 name: twopfl-demo
 services:
   init:
-    extends: {file: common.yaml, service: command}
+    extends: {file: common.yaml, service: builder}
     command: >-
       deploy init federation --address ${TWOPFL_HOST:-server}:${TWOPFL_PORT:-8443}
       --sites labelled partly unlabelled

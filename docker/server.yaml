@@ -2,7 +2,7 @@
 name: twopfl-server
 services:
   init:
-    extends: {file: common.yaml, service: command}
+    extends: {file: common.yaml, service: builder}
     command: deploy init federation --address ${TWOPFL_HOST:?}:${TWOPFL_PORT:-8443}
     volumes: ["federation:/home/twopfl/federation"]
 

@@ -4,6 +4,8 @@ name: twopfl-site
 services:
   site:
     extends: {file: common.yaml, service: site}
+    pull_policy: build
+    build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: deploy site site --data data
     user: ${TWOPFL_USER:-1000:1000}
     working_dir: /srv

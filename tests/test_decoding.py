@@ -86,6 +86,11 @@ def test_deep_colour_is_not_darkened(tmp_path, bits):
         assert_close(path, COLOUR)
 
 
+def test_a_burnt_in_mark_does_not_darken_the_rest(tmp_path):
+    Image.fromarray(np.where(GREY == 0, 65_535, deep(GREY, 12))).save(tmp_path / "a.png")
+    assert_close(tmp_path / "a.png", np.where(GREY == 0, 255, GREY))
+
+
 def test_floats_and_inverted_tiffs_are_read(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", GREY / np.float32(255))
     tifffile.imwrite(tmp_path / "b.tif", 65535 - deep(GREY, 16), photometric="miniswhite")

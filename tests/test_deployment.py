@@ -36,6 +36,11 @@ def here(tmp_path_factory):
     three_sites(folder / "data")
     with hosts(folder) as here:
         here.port = free_port()
+        # A web proxy, which nothing on loopback may use.
+        here.environment |= dict.fromkeys(
+            ["http_proxy", "https_proxy"], f"http://127.0.0.1:{free_port()}"
+        )
+        here.environment |= {"no_proxy": "", "NO_PROXY": ""}
         for words in (
             f"init federation --address localhost:{here.port} --sites east south",
             "key north",
@@ -64,7 +69,7 @@ def test_a_killed_server_resumes_to_the_model_of_a_simulation(here, run):
     resumed = here.run(TWOPFL, "run", "out=whole", "resume=true")
     assert resumed.returncode == 0, resumed.stdout
     assert "Resuming after round" in resumed.stdout
-    assert "Accuracy on held-out labels" in resumed.stdout
+    assert "Accuracy on the sites' held-out labels" in resumed.stdout
 
     deployed, simulated = (
         Finished(here.folder / "whole"),

@@ -66,6 +66,7 @@ SHEETS = {
     "case.csv": CLEAN.replace("file,label", "File,LABEL").replace("scans", "SCANS").encode(),
     "decimal.csv": CLEAN.replace(",1", ",1.0").encode(),
     "mac.csv": unicodedata.normalize("NFD", CLEAN).replace("\n", "\r").encode(),
+    "comma in a name.csv": CLEAN.replace(",", ";").replace("label", "label;Age, years").encode(),
     "repeats.csv": (CLEAN + "./d.png,none\nd.png,\ndog/unlisted.png,\n").encode(),
     "book.xlsx": workbook(
         [["Title"], [], ["Label", "file"], *[[1.0 if b == "1" else b, a] for a, b in FILES.items()]]
@@ -87,6 +88,8 @@ def test_every_way_of_saving_a_sheet_reads_alike(root, name):
         ("../up.png,cat", "row 6: ../up.png is outside the folder"),
         ("C:\\up.png,cat", "row 6: .* is outside the folder"),
         ("/etc/x.png,cat", "row 6: .* is outside the folder"),
+        ("dog/unlisted.png,#N/A", "row 6: it holds the error #N/A"),
+        ('d.png,"None\nd.png,None', "row 6 has a stray quote"),
         (",cat", "row 6: it has a label but no file"),
         ("dog/unlisted.png,-1", "row 6: -1 may be a class or no label"),
         ("a,b.png,cat", "row 6 has more cells"),
@@ -102,6 +105,8 @@ def test_an_ambiguous_row_is_named(root, rows, message):
     ("name", "content", "message"),
     [
         ("guesses.csv", b"file,label,confidence\nd.png,cat,0.9", "looks like a model's guesses"),
+        ("labels.csv", b"filename,label\nd.png,cat", "none called file"),
+        ("labels.ods", b"", "Save it as .xlsx"),
         ("labels.xlsx", b"not a workbook", "labels.xlsx cannot be read"),
         ("labels.csv", b"name,kind\nd.png,cat", "No header row"),
     ],
@@ -126,7 +131,10 @@ def test_folder_names_give_splits_and_classes_and_litter_is_ignored(tmp_path):
         "Train/cat/b.png": "cat",
         "Train/Unlabeled/c.png": None,
         "Train/d.png": None,
-        "unlabelled/e.png": None,
+        "unlabelled_images/patient 1/e.png": None,
+        "images/cat/h.png": "cat",
+        ("test", "cat/test_set/i.png"): "cat",
+        ("val", "download/val/cat/j.png"): "cat",
         ("val", "validation/CAT/f.png"): "cat",
         ("test", "test/dög/g.png"): "dög",
     }
@@ -165,6 +173,51 @@ def test_a_filled_in_list_adds_to_class_folders(tmp_path):
         "mid",
         None,
     )
+
+
+def test_a_sheet_leaves_other_splits_alone_and_may_name_splits_itself(tmp_path):
+    for file in ("train/a.png", "train/cat/b.png", "train/c.png", "test/dog/d.png"):
+        save(tmp_path / file, picture("mid"))
+    (tmp_path / "train.csv").write_text("file,label,split\ntrain/a.png,cat,\ntrain/c.png,cat,Val")
+    assert labels(tmp_path) == {
+        "train/a.png": "cat",
+        "train/cat/b.png": None,
+        ("val", "train/c.png"): "cat",
+        ("test", "test/dog/d.png"): "dog",
+    }
+    assert "1 images in class folders are unlabelled" in Catalogue(tmp_path).notes[0]
+
+
+def test_merged_cells_hold_for_each_row(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["file", "label", "Patient"], ["a.png", "cat", "Roe"], ["b.png", "dog"]):
+        book.active.append(row)
+    book.active.merge_cells("C2:C3")
+    book.save(tmp_path / "l.xlsx")
+    assert [row.group for row in sheets.read_sheet(tmp_path / "l.xlsx").rows] == ["Roe", "Roe"]
+
+
+def test_labels_from_a_list_change_neither_test_set_nor_held_out_labels(tmp_path):
+    truth = loose(class_folders(tmp_path, 10) / "Unlabelled", 9)
+
+    def scored_on():
+        data = load_dataset(compose(["dataset=files", f"dataset.root={tmp_path}"]).dataset, False)
+        site = Site.of("site", data)
+        return data.test.images.names(), site.images[site.held_out(0.2)].names(), len(site.labels)
+
+    before = scored_on()
+    rows = "".join(f"Unlabelled/{file},{name},\n" for file, name in truth.items())
+    (tmp_path / "Copy of list.csv").write_text(f"file,label,suggestion\n{rows}")
+    assert scored_on() == (*before[:2], before[2] + 9)
+
+
+def test_a_file_that_failed_is_tried_again(tmp_path, monkeypatch):
+    class_folders(tmp_path, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "decode_all", lambda paths, size: ["no plug-in"] * len(paths))
+        with pytest.raises(TwopflError, match="no plug-in"):
+            labels(tmp_path)
+    assert len(labels(tmp_path)) == 3
 
 
 def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):

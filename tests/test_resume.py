@@ -12,7 +12,7 @@ from tests.folders import three_sites
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.run.folder import RunFolder
+from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 from twopfl_flwr.strategy.watch import Watch
 
 SMALL = ["protocol.clients=3", "recipe.min_steps=3", "recipe.max_steps=3"]
@@ -135,8 +135,11 @@ def test_an_unreadable_checkpoint_is_named_and_kept(run, content, message):
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
     settings = compose([*BRIEF, f"out={tmp_path}", "resume=true"])
+    settings = with_absolute_paths(settings)
     first = RunFolder(settings)
     first.claim(settings)
     second = subprocess.run([TWOPFL, "run", f"out={tmp_path}"], capture_output=True, text=True)
     assert "A job is running" in second.stderr
     first.release()
+    with pytest.raises(TwopflError, match=r"method\.name was 2pfl"):
+        resume(tmp_path, "method=labels-only")

@@ -214,12 +214,27 @@ def test_a_late_site_joins(federation):
 
 def test_a_round_without_a_quorum_is_sent_again(federation, tmp_path, run):
     failures = iter([True, True])
-    federation.tamper = lambda name, number, reply: (
-        Error(5) if (name, number) == ("east", 4) and next(failures, False) else reply
-    )
+
+    def tamper(name, number, reply):
+        # North is the largest, so is read first, and is back on the roll before east answers.
+        time.sleep(1.5 * ((name, number) == ("east", 4)))
+        return Error(5) if (name, number) == ("north", 4) and next(failures, False) else reply
+
+    federation.tamper = tamper
     job = federation.run("quorum=3")
     assert next(failures, None) is None
     assert job.model == run(*JOB, "engine=local", f"dataset.root={federation.data}").model
+
+
+def test_a_round_that_keeps_diverging_says_so(federation):
+    def tamper(name, number, reply):
+        if number:
+            TAMPERINGS["nan"](reply.content)
+        return reply
+
+    federation.tamper = tamper
+    with pytest.raises(TwopflError, match=r"Round 1 failed 5 times.*recipe\.learning_rate"):
+        federation.run()
 
 
 def test_a_run_that_loses_its_labels_stops_and_resumes(federation, run):

@@ -79,10 +79,10 @@ def test_the_list_starts_with_doubtful_images_of_different_kinds():
 
 
 def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
-    names = [("=cmd|'x'!A1.png", "=1+1"), ("@é.png", "-ve"), ("+a,b.png", "ok")]
+    names = [("=cmd|'x'!A1.png", "=1+1"), ("@é.png", "-ve"), ("+a,b.png", "ok"), ("007", "1-2")]
     (path := tmp_path / "list.csv").write_bytes(as_csv(["file", "label"], names))
-    assert not any(cell[0] in "=+-@" for row in rows(path) for cell in row.values())
-    assert [(row.file.removeprefix("./"), row.label) for row in read_sheet(path)] == names
+    assert not any(cell[0] in "=+-@01" for row in rows(path) for cell in row.values())
+    assert [(row.file.removeprefix("./"), row.label) for row in read_sheet(path).rows] == names
 
 
 def test_predict_and_export_agree_with_the_run(run, twopfl, tmp_path):

@@ -1,5 +1,6 @@
 """What a run leaves with a site: the model, its guesses, and a list of images to label next."""
 
+import hashlib
 import itertools
 import logging
 import os
@@ -8,8 +9,7 @@ from pathlib import Path
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import LIST_NAME
-from twopfl_flwr.data.sheets import GUESS_COLUMNS, as_csv, read_sheet
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.data.sheets import GUESS_COLUMNS, LIST_COLUMNS, as_csv
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.advice import advise
@@ -36,23 +36,26 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
     write_whole(folder / SUGGESTIONS, as_csv(GUESS_COLUMNS, rows))
 
     # Beside the images, the next run finds it by itself.
-    home = site.data.folder
-    path = _free_list(home if home and os.access(home, os.W_OK) else folder)
-    wanted = ((files[row], "", guesses[row]) for row in advice.label_next)
-    write_whole(path, as_csv(["file", "label", "suggestion"], wanted))
+    home = site.data.folder or folder
+    path = (home if os.access(home, os.W_OK) else folder) / _free_name(home)
+    wanted = as_csv(LIST_COLUMNS, ((files[row], "", guesses[row]) for row in advice.label_next))
+    write_whole(path, wanted)
+    write_whole(_receipt(path), hashlib.sha256(wanted).digest())
     log.info("Suggested labels: %s\nImages to label next: %s", folder / SUGGESTIONS, path)
 
 
-def _free_list(folder: Path) -> Path:
-    """A list in which anything has been filled in is never overwritten."""
-    names = (f"{LIST_NAME}-{number}.csv" for number in itertools.count(2))
-    paths = (folder / name for name in itertools.chain([f"{LIST_NAME}.csv"], names))
-    return next(path for path in paths if not path.exists() or _is_blank(path))
+def _free_name(home: Path) -> str:
+    """Only a list that is just as we wrote it is ever overwritten."""
+    later = (f"{LIST_NAME}-{number}.csv" for number in itertools.count(2))
+    return next(n for n in itertools.chain([f"{LIST_NAME}.csv"], later) if _is_free(home / n))
 
 
-def _is_blank(path: Path) -> bool:
-    try:
-        rows = read_sheet(path)
-    except TwopflError:
-        return False
-    return rows is not None and not any(row.label or row.group for row in rows)
+def _is_free(path: Path) -> bool:
+    if not path.exists():
+        return True
+    receipt = _receipt(path)
+    return receipt.exists() and receipt.read_bytes() == hashlib.sha256(path.read_bytes()).digest()
+
+
+def _receipt(path: Path) -> Path:
+    return path.with_name(f".{path.name}.sha256")

@@ -41,14 +41,15 @@ class Site:
 
     def held_out(self, share: float) -> Integers:
         """Whole groups, spread evenly over the classes, but never the site's first of a class."""
-        labels = self.labels
-        members, group_labels = self.data.train[: len(labels)].grouping()
+        first = self.data.train.before_requests()
+        positions = np.flatnonzero(first.labels != UNLABELLED)
+        labels, (members, group_labels) = first.labels[positions], first[positions].grouping()
         spare = np.setdiff1d(members, members[rank_in_class(labels) == 0])
         by_class = spare[np.argsort(group_labels[spare], kind="stable")]
         wanted = min(share * len(labels), _MAX_HELD_OUT) * len(group_labels) / max(len(labels), 1)
         count = min(round(wanted), len(spare))
         chosen = by_class[(2 * np.arange(count) + 1) * len(spare) // (2 * max(count, 1))]
-        return np.flatnonzero(np.isin(members, chosen))
+        return np.asarray(positions[np.isin(members, chosen)])
 
     def with_their_groups(self, positions: Integers) -> Integers:
         groups = self.data.train.groups

@@ -1,6 +1,7 @@
 """Decodes image files once, in parallel, into a file that is then mapped into memory."""
 
 import hashlib
+import itertools
 import json
 import os
 import sys
@@ -20,7 +21,7 @@ from twopfl_flwr.errors import TwopflError
 MAX_GIB = 32
 CACHE_VARIABLE = "TWOPFL_CACHE"
 _VERSION = 1  # Raise it when decoding changes.
-_CHUNK = 128
+_CHUNK, _WINDOW_BYTES = 128, 2**28
 # Below this many files, starting processes costs more than they save.
 _PROCESSES_FROM = 3000
 
@@ -63,8 +64,10 @@ def read_images(root: Path, files: Sequence[str], stamps: Sequence[str], size: S
     keys = [f"{file} {mark}" for file, mark in zip(files, stamps, strict=True)]
     with cache_folder(root.resolve(), size) as folder:
         path = folder / digest("\0".join(keys))
-        if not path.with_suffix(".pixels").exists():
-            _build(path, [f"{root}/{file}" for file in files], keys, size)
+        # What failed is tried again, as the cause may have been a missing plug-in or a network.
+        if path.with_suffix(".pixels").exists() and not (batch := _open(path, size)).failures:
+            return batch
+        _build(path, [f"{root}/{file}" for file in files], keys, size)
         return _open(path, size)
 
 
@@ -77,8 +80,14 @@ def decode_files(paths: Sequence[str], size: Size) -> Iterator[Decoded | str]:
     step = max(1, min(_CHUNK, len(paths) // (4 * cpu_count())))
     starts = range(0, len(paths), step)
     workers = "processes" if len(paths) >= _PROCESSES_FROM else "threads"
-    chunks = Parallel(-1, prefer=workers, return_as="generator", batch_size=1)(
-        delayed(decode_all)(paths[start : start + step], size) for start in starts
+    # joblib runs ahead of a slow reader without limit, so it is given this many chunks at a time.
+    window = max(4 * cpu_count(), _WINDOW_BYTES // (3 * step * size[0] * size[1]))
+    chunks = itertools.chain.from_iterable(
+        Parallel(-1, prefer=workers, return_as="generator", batch_size=1)(
+            delayed(decode_all)(paths[start : start + step], size)
+            for start in starts[first : first + window]
+        )
+        for first in range(0, len(starts), window)
     )
     for chunk in track(
         chunks,

@@ -1,6 +1,7 @@
 """Works out each image's split, label and group from folder names and sheets. Decodes nothing."""
 
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from functools import cached_property
@@ -18,7 +19,8 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _NO_LABEL = {"unlabelled", "unlabeled"}
-_NO_CLASS = {*_NO_LABEL, "images", ""}
+_FILLER = re.compile(r"(^|[-_ ])(set|data|images)$")  # As in test_set, or a folder called images.
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])$")
 
 
 class Catalogue:
@@ -33,11 +35,10 @@ class Catalogue:
         meanings = {folder: _meaning(folder) for folder in set(folders)}
         self.splits = [meanings[folder][0] for folder in folders]
         self.labels = [meanings[folder][1] for folder in folders]
+        self.requested = [False] * len(self.files)  # Labelled in a list of images to label next.
         self.groups: dict[int, str] = {}
         self._sources: dict[int, str] = {}  # The row that gave an image its label.
-        if not self.files:
-            self.problems.append("It holds no PNG, JPEG, TIFF, BMP, WebP or DICOM image.")
-        elif not self._read_sheets(found.sheets):
+        if self.files and not self._read_sheets(found.sheets):
             self._check_split_folders(meanings)
         self._check_groups()
 
@@ -46,16 +47,16 @@ class Catalogue:
         sheets, lists, unrelated = {}, {}, []
         for name in names:
             try:
-                rows = read_sheet(self.root / name)
+                sheet = read_sheet(self.root / name)
             except TwopflError as error:
                 self.problems.append(f"{name} {error}")
                 continue
-            if rows is None:
+            if sheet is None:
                 unrelated.append(name)
-            elif posixpath.basename(name).lower().startswith(LIST_NAME):
-                lists[name] = [row for row in rows if row.label]
+            elif sheet.is_list or posixpath.basename(name).lower().startswith(LIST_NAME):
+                lists[name] = [row for row in sheet.rows if row.label]
             else:
-                sheets[name] = rows
+                sheets[name] = sheet.rows
         if unrelated:
             remark = f"No header row with the columns file and label: {listing(unrelated)}."
             if sheets or len(set(filter(None, self.labels))) > 1:
@@ -63,22 +64,41 @@ class Catalogue:
             else:
                 self.problems.append(f"{remark} Add one, or move the file out of the folder.")
 
-        governed = tuple(name[: name.rfind("/") + 1] for name in sheets)
-        if governed:
-            self.labels = [
-                "" if file.startswith(governed) else label
-                for file, label in zip(self.files, self.labels, strict=True)
-            ]
+        governed = set()
         for name, rows in (sheets | lists).items():
             for row in rows:
                 try:
-                    self._apply(name, row)
+                    position = self._locate(posixpath.dirname(name), row.file)
+                    if name in sheets:
+                        governed.add((name[: name.rfind("/") + 1], self.splits[position]))
+                    elif position not in self._sources:
+                        self.requested[position] = True
+                    self._apply(name, row, position)
                 except TwopflError as error:
                     self.problems.append(f"{name} row {row.number}: {error}")
+        self._clear_unlisted(governed)
         return bool(sheets)
 
-    def _apply(self, sheet: str, row: Row) -> None:
-        position = self._locate(posixpath.dirname(sheet), row.file)
+    def _clear_unlisted(self, governed: set[tuple[str, str]]) -> None:
+        """A sheet speaks for every image below it, in each split of which it lists any."""
+        classes, lost = {identity(self.labels[position]) for position in self._sources}, 0
+        folders = {split: tuple(f for f, own in governed if own == split) for split in SPLITS}
+        for position, file in enumerate(self.files if governed else ()):
+            if position not in self._sources and file.startswith(folders[self.splits[position]]):
+                lost += identity(self.labels[position]) in classes
+                self.labels[position] = ""
+        if lost:
+            self.notes.append(
+                f"{lost:,} images in class folders are unlabelled, as a sheet has it."
+            )
+
+    def _apply(self, sheet: str, row: Row, position: int) -> None:
+        if faulty := next(filter(_SPREADSHEET_ERROR.match, (row.label, row.group)), None):
+            raise TwopflError(f"it holds the error {faulty}. Fill the cell in, or leave it blank.")
+        if row.split:
+            if row.split.casefold() not in SPLITS:
+                raise TwopflError(f"{row.split!r} is no split. Write train, val or test.")
+            self.splits[position] = SPLITS[row.split.casefold()]
         if row.group and self.groups.setdefault(position, group := identity(row.group)) != group:
             raise TwopflError(f"{row.file} is in another group on an earlier row. Keep one.")
         if not row.label or (label := identity(row.label)) in _NO_LABEL:
@@ -143,11 +163,13 @@ class Catalogue:
 
 
 def _meaning(folder: str) -> tuple[str, str]:
-    """The split and the label that a folder gives its images."""
-    first, second, *_ = *folder.split("/"), ""
-    split = SPLITS.get(first.casefold())
-    label = second if split else first
-    return split or "train", "" if identity(label) in _NO_CLASS else label
+    """The split and the label that a folder gives its images: train/cat and cat/train alike."""
+    parts = [(part, _FILLER.sub("", identity(part))) for part in folder.split("/")]
+    at = next((index for index, (_, word) in enumerate(parts) if word in SPLITS), None)
+    ordered = parts if at is None else parts[at + 1 :] + parts[:at][::-1]
+    label, word = next(((part, word) for part, word in ordered if word), ("", ""))
+    unlabelled = word in _NO_LABEL or parts[0][1] in _NO_LABEL
+    return "train" if at is None else SPLITS[parts[at][1]], "" if unlabelled else label
 
 
 def _loose(path: str) -> str:

@@ -59,6 +59,11 @@ def examine(path: Path, side: int | None, declared: Sequence[str] | None) -> Fin
         )
         unreadable = {catalogue.files[position] for position in batch.failures}
     findings.problems.extend(_class_problems(dataset, declared))
+    if len(dataset.classes) == 1:
+        findings.notes.append(
+            f"It has one class, {dataset.classes[0]!r}. If that is no class, call the folder "
+            "unlabelled, or check the folder inside it."
+        )
     findings.notes.extend(_duplicates(dataset, unreadable))
     return findings
 

@@ -124,17 +124,21 @@ def _deep_colour(high_bytes: Image.Image, path: str) -> NDArray[np.uint16]:
     return np.asarray(values[..., :3], np.uint16)
 
 
-def _to_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
+def _to_bytes(values: NDArray[Any], bits: int = 16) -> NDArray[np.uint8]:
     """Scale by the bit depth that the values suggest, so that images stay comparable."""
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
         raise ValueError("pixels that are not numbers")
     if low < 0 or high > 65_535:
         return _window(values, low, high)
-    if values.dtype.kind == "f" and high <= 1:
-        return _window(values, 0, 1)
+    if values.dtype.kind == "f" and high < 128:
+        return _window(values, 0, max(high, 1))
+    if bits < 16:
+        return _window(values, 0, 2**bits - 1)
+    # Text burnt into an image is pure white, whatever the depth of the rest.
+    high = float(values.max(initial=0, where=values < 65_535)) or high
     # A dim 12- or 16-bit image is likelier than a 10- or 14-bit one, until it is nearly black.
-    depths = {255: 255, 819: 1023, 4095: 4095, 13_107: 16_383, 65_535: 65_535}
+    depths = {256: 255, 819: 1023, 4096: 4095, 13_107: 16_383, 65_535: 65_535}
     return _window(values, 0, next(white for top, white in depths.items() if high <= top))
 
 
@@ -160,5 +164,5 @@ def _dicom(path: str) -> Image.Image:
             black = centre - width / 2
             pixels = _window(apply_modality_lut(values, file), black, black + width - 1)
         else:
-            pixels = _to_bytes(values)
+            pixels = _to_bytes(values, file.BitsStored)
     return Image.fromarray(255 - pixels if meaning == "MONOCHROME1" else pixels)

@@ -23,7 +23,9 @@ _SAMPLE = 16
 
 
 def is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz" or path.is_file()
+    if path.is_file() and path.suffix.lower() != ".npz":
+        raise TwopflError(f"{path} is a single file. Give the folder that holds it, or an .npz.")
+    return path.suffix.lower() == ".npz"
 
 
 def read_all(paths: Sequence[Path], side: int | None) -> list[Dataset]:
@@ -65,7 +67,8 @@ def assemble(catalogue: Catalogue, batch: cache.Batch) -> Dataset:
     positions = {identity(name): position for position, name in enumerate(classes)}
     numbers = {name: positions.get(identity(name), UNLABELLED) for name in set(catalogue.labels)}
     labels = np.array([numbers[name] for name in catalogue.labels], np.int64)
-    everything = Labelled(Images.of(batch.pixels, catalogue.files), labels, _groups(catalogue))
+    images, requested = Images.of(batch.pixels, catalogue.files), np.array(catalogue.requested)
+    everything = Labelled(images, labels, _groups(catalogue), requested)
     splits = np.array(catalogue.splits)
     val, test = (
         everything[np.flatnonzero((splits == split) & (labels != UNLABELLED))] or None

@@ -80,13 +80,21 @@ class Labelled:
     images: Images
     labels: Integers  # Class numbers, or UNLABELLED.
     groups: Integers | None = None  # Images that share a number stay on one side of every split.
+    # Labelled at a model's request. These are hard cases, so they never serve to score one.
+    requested: NDArray[np.bool_] | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, positions: Integers | slice) -> "Labelled":
         groups = None if self.groups is None else self.groups[positions]
-        return Labelled(self.images[positions], self.labels[positions], groups)
+        requested = None if self.requested is None else self.requested[positions]
+        return Labelled(self.images[positions], self.labels[positions], groups, requested)
+
+    def before_requests(self) -> "Labelled":
+        if self.requested is None:
+            return self
+        return replace(self, labels=np.where(self.requested, UNLABELLED, self.labels))
 
     def grouping(self) -> tuple[Integers, Integers]:
         """Each image's group, from 0 up, and each group's label: the highest in it."""
@@ -136,6 +144,6 @@ def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
 
     Unlabelled images of a group that is set aside end up on neither side.
     """
-    members, labels = data.grouping()
+    members, labels = data.before_requests().grouping()
     aside = ((rank_in_class(labels) % step == step - 1) & (labels != UNLABELLED))[members]
     return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside & (data.labels != UNLABELLED))]

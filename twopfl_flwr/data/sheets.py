@@ -14,7 +14,10 @@ from twopfl_flwr.errors import TwopflError
 SUFFIXES = {"csv", "tsv", "xlsx"}
 MAX_MIB = 512
 GUESS_COLUMNS = ("file", "label", "confidence")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+LIST_COLUMNS = ("file", "label", "suggestion")
+_GROUP_COLUMNS = ("group", "patient", "patient_id", "patient id", "patientid")
+# What a spreadsheet would run as a formula, or turn into a date or another number.
+_NOT_TEXT = re.compile(r" *[-=+@\t\r\n]|(0\d+|\d{16,}|\d+([-/:eE]\d+)+|\d+(\.\d+){2,})$")
 _HEADER_ROWS = 100  # How far down the header may be.
 
 
@@ -24,9 +27,16 @@ class Row:
     file: str
     label: str
     group: str
+    split: str
 
 
-def read_sheet(path: Path) -> list[Row] | None:
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[Row]
+    is_list: bool  # A list of images to label next, under whatever name.
+
+
+def read_sheet(path: Path) -> Sheet | None:
     """None if it has no file and label columns."""
     try:
         tables = _workbook(path) if path.suffix.lower() == ".xlsx" else [_text_table(path)]
@@ -34,14 +44,20 @@ def read_sheet(path: Path) -> list[Row] | None:
         raise
     except Exception as error:  # A damaged workbook can make openpyxl raise anything.
         raise TwopflError(f"cannot be read ({error}). Save it again as .csv or .xlsx.") from error
-    found = [rows for table in tables if (rows := _rows(table)) is not None]
+    found = [sheet for table in tables if (sheet := _sheet(table))]
     if len(found) > 1:
         raise TwopflError("has file and label columns on several tabs. Keep one such tab.")
+    if not found and any(
+        "label" in _names(row) for table in tables for row in table[:_HEADER_ROWS]
+    ):
+        raise TwopflError(
+            "has a column called label, but none called file. Rename the images' one."
+        )
     return found[0] if found else None
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
-    """The first column is a file. No cell starts a formula, and Excel knows the encoding."""
+    """The first column is a file. Every name stays text, and Excel knows the encoding."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)
@@ -53,7 +69,7 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
 
 
 def _defused(cell: str, prefix: str) -> str:
-    return prefix + cell if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    return prefix + cell if _NOT_TEXT.match(cell) else cell
 
 
 def _check_size(size: int) -> None:
@@ -67,13 +83,18 @@ def _workbook(path: Path) -> list[list[list[str]]]:
     with zipfile.ZipFile(path) as archive:
         _check_size(sum(entry.file_size for entry in archive.infolist()))
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # About styles.
-        tabs = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        for tab in tabs:
-            tab.reset_dimensions()  # Some programs declare fewer rows than they write.
-        return [
-            [["" if cell is None else str(cell) for cell in row] for row in tab.values]
-            for tab in tabs
-        ]
+        tabs = openpyxl.load_workbook(file, data_only=True).worksheets
+    for tab in tabs:
+        for merged in list(tab.merged_cells.ranges):
+            # A patient's name, merged down several rows, holds for each.
+            if merged.min_col == merged.max_col:
+                value = merged.start_cell.value
+                tab.unmerge_cells(str(merged))
+                for row, column in merged.cells:
+                    tab.cell(row, column).value = value
+    return [
+        [["" if cell is None else str(cell) for cell in row] for row in tab.values] for tab in tabs
+    ]
 
 
 def _text_table(path: Path) -> list[list[str]]:
@@ -82,31 +103,42 @@ def _text_table(path: Path) -> list[list[str]]:
     _check_size(path.stat().st_size)
     encodings = ["utf_8", "utf_16", "cp1252"]
     text = str(from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9).best() or "")
-    # A title above the header would mislead the sniffer, so it is shown the header alone.
+    # The separator is the one that gives the header; a title or a comma misleads csv.Sniffer.
     head = text[:100_000].splitlines()[:_HEADER_ROWS]
-    header = next((line for line in head if _is_header(re.split(r'[,;\t|"]', line))), None)
-    if header is None:
-        return []
-    separator = csv.Sniffer().sniff(header, ",;\t|").delimiter
-    lines = io.StringIO(text, newline="")
-    return list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    for separator in ",;\t|":
+        if any(_is_header(line.replace('"', "").split(separator)) for line in head):
+            break
+    else:
+        return [re.split(r'[,;\t|"]', line) for line in head[:1]]
+    # Spaces after a closing quote are the one looseness that `strict` would refuse.
+    lines = io.StringIO(re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text), newline="")
+    table: list[list[str]] = []
+    try:
+        table.extend(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise TwopflError(f"row {len(table) + 1} has a stray quote. Remove it.") from error
+    return table
+
+
+def _names(cells: Sequence[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
 
 
 def _is_header(cells: Sequence[str]) -> bool:
-    return {"file", "label"} <= {cell.strip().casefold() for cell in cells}
+    return {"file", "label"} <= set(_names(cells))
 
 
-def _rows(table: list[list[str]]) -> list[Row] | None:
+def _sheet(table: list[list[str]]) -> Sheet | None:
     start = next((n for n, cells in enumerate(table[:_HEADER_ROWS], 1) if _is_header(cells)), None)
     if start is None:
         return None
-    header = [cell.strip().casefold() for cell in table[start - 1]]
+    header = _names(table[start - 1])
     if "confidence" in header:
         raise TwopflError(
             "has a confidence column, so it looks like a model's guesses. Move it out of the "
             "folder or, if these are true labels, delete that column."
         )
-    wanted = ("file", "label", "group")
+    wanted = ("file", "label", next((n for n in _GROUP_COLUMNS if n in header), "group"), "split")
     if doubled := [name for name in wanted if header.count(name) > 1]:
         raise TwopflError(f"row {start} has two {doubled[0]} columns. Keep one.")
     rows = []
@@ -117,8 +149,8 @@ def _rows(table: list[list[str]]) -> list[Row] | None:
                 "holds the separator."
             )
         named = dict(zip(header, cells, strict=False))
-        file, label, group = (named.get(name, "").strip() for name in wanted)
+        file, label, group, split = (named.get(name, "").strip() for name in wanted)
         if (file or label) and not _is_header(cells):
-            escaped = label.startswith("'") and label[1:].startswith(_FORMULA_STARTS)
-            rows.append(Row(number, file, label[escaped:], group))
-    return rows
+            escaped = label.startswith("'") and _NOT_TEXT.match(label[1:])
+            rows.append(Row(number, file, label[1:] if escaped else label, group, split))
+    return Sheet(rows, is_list=LIST_COLUMNS[-1] in header)

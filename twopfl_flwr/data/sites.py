@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from twopfl_flwr.config.schema import MAX_CLIENTS, DatasetSettings, user_path
+from twopfl_flwr.data import decode, sheets
 from twopfl_flwr.data.catalogue import SPLITS
 from twopfl_flwr.data.classes import check_count, renumber
 from twopfl_flwr.data.files import read_all
@@ -24,10 +25,11 @@ class Sites:
 
 def site_paths(settings: DatasetSettings) -> dict[str, Path]:
     """In order of name. A folder called test is the server's."""
+    test = user_path(settings.test).resolve() if settings.test else None
     paths = {
         name: path
         for name, path in _entries(settings).items()
-        if SPLITS.get(name.casefold()) != "test" and path != _test_path(settings)
+        if SPLITS.get(name.casefold()) != "test" and path.resolve() != test
     }
     if splits := [name for name in paths if name.casefold() in SPLITS]:
         raise TwopflError(
@@ -80,6 +82,12 @@ def _entries(settings: DatasetSettings) -> dict[str, Path]:
         raise TwopflError(
             f"There is no folder {settings.root}. Set dataset.root to one with a subfolder a site."
         )
+    for path in settings.path.iterdir():
+        if (
+            not is_litter(path.name)
+            and path.suffix[1:].lower() in sheets.SUFFIXES | decode.SUFFIXES
+        ):
+            raise TwopflError(f"{path} belongs to no site. Move it into a site's folder, or away.")
     found = [
         (path.name if path.is_dir() else path.stem, path)
         for path in settings.path.iterdir()

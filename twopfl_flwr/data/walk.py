@@ -7,7 +7,7 @@ from pathlib import Path
 from twopfl_flwr.data import decode, sheets
 from twopfl_flwr.data.cache import stamp
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.layout import MODEL, ROUNDS
+from twopfl_flwr.layout import CONFIG, ROUNDS, SUGGESTIONS
 
 MAX_FILES = 2_000_000
 _LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir", "$recycle.bin"}
@@ -33,6 +33,8 @@ def walk(root: Path) -> Found:
         raise TwopflError(f"There is no folder {root}. Give a folder of images, or an .npz file.")
     found = Found()
     _visit(str(root), "", found, ())
+    if not found.images:
+        found.problems.append(f"{root} holds no PNG, JPEG, TIFF, BMP, WebP or DICOM image.")
     return found
 
 
@@ -45,11 +47,11 @@ def _visit(folder: str, prefix: str, found: Found, above: tuple[str, ...]) -> No
     except OSError as error:
         found.problems.append(f"{prefix or folder} cannot be opened ({error.strerror}).")
         return
-    if prefix and (ROUNDS in entries or MODEL in entries):
+    if prefix and entries.keys() >= {CONFIG, ROUNDS}:
         return  # A run's figures and guesses are not data.
     for name in sorted(entries):
         entry, path = entries[name], prefix + name
-        if is_litter(name):
+        if is_litter(name) or name == SUGGESTIONS:
             continue
         suffix = name.rpartition(".")[2].lower()
         try:
@@ -61,6 +63,8 @@ def _visit(folder: str, prefix: str, found: Found, above: tuple[str, ...]) -> No
                 found.images[path] = stamp(entry.stat())
             elif suffix in _UNSUPPORTED:
                 found.problems.append(f"{path} is in an unsupported format. Convert it to PNG.")
+            elif suffix in ("xls", "xlsm", "ods", "numbers"):
+                found.problems.append(f"{path} cannot be read. Save it as .xlsx or .csv instead.")
             else:
                 found.others.append(path)
         except OSError as error:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
 from twopfl_flwr.deploy.processes import alone_in, is_running
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import cores
+from twopfl_flwr.host import cores, free_port
 
 log = logging.getLogger(__name__)
 
@@ -45,8 +45,12 @@ def add(arguments: Namespace) -> None:
 def revoke(arguments: Namespace) -> None:
     folder = ServerFolder(arguments.folder)
     folder.revoke(arguments.name)
-    _update_server(folder)
-    log.info("%s is revoked", arguments.name)
+    if _update_server(folder):
+        log.info("%s is revoked", arguments.name)
+    elif is_running(folder.state):
+        raise TwopflError(f"The server does not answer. Restart it to shut {arguments.name} out.")
+    else:
+        log.info("No server is running. %s is revoked from its next start", arguments.name)
 
 
 def server(arguments: Namespace) -> None:
@@ -60,9 +64,9 @@ def server(arguments: Namespace) -> None:
     address = folder.address()
     folder.secure()
     with alone_in(folder.state):
-        superlink, nginx = commands(folder, listen)
+        superlink, nginx = commands(folder, listen, folder.port() or free_port())
     register = shlex.join(["twopfl", "deploy", "init", str(folder.path), "--address", str(address)])
-    print(f"{superlink}\n# Once that is up, register the sites:\n{register}\n{nginx}")
+    print(f"{superlink}\n# Each time that has started, register the sites:\n{register}\n{nginx}")
 
 
 def site(arguments: Namespace) -> None:
@@ -93,7 +97,9 @@ def status(arguments: Namespace) -> None:
             raise TwopflError(f"{name} is not running. Start it with `twopfl deploy site`.")
         if reason := unreachable(own):
             raise TwopflError(f"{name} is running, but {reason}.")
-        log.info("%s is running, and reaches the server", name)
+        if not own.connected.exists():
+            raise TwopflError(f"{name} is running, but the server has not let it in.")
+        log.info("%s is connected", name)
         return
 
     from twopfl_flwr.deploy.server import reach
@@ -122,11 +128,13 @@ def _invite(folder: ServerFolder, name: str, public: bytes | None) -> None:
     log.info("Give the folder %s to %s.%s", invitation.path, name, care)
 
 
-def _update_server(folder: ServerFolder) -> None:
-    """A server that is down reads the sites when it starts."""
+def _update_server(folder: ServerFolder) -> bool:
+    """Whether it was reached. One that is down reads the sites when it starts."""
     if folder.port():
         from twopfl_flwr.deploy.control import Unreachable
         from twopfl_flwr.deploy.server import reach, register
 
         with suppress(Unreachable), reach(folder) as control:
             register(folder, control)
+            return True
+    return False

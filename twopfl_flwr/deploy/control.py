@@ -1,6 +1,7 @@
 """Talks to a SuperLink's control API, as `flwr` does. These are internals of the pinned Flower."""
 
 import hashlib
+import os
 import subprocess
 import time
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
 
 from twopfl_flwr.config.compose import CONF_DIR
+from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -109,6 +111,7 @@ class Control:
 @contextmanager
 def connect(port: int, authority: Path | None) -> Iterator[Control]:
     """Always on loopback: Flower does not authenticate these calls."""
+    os.environ.update(loopback_without_proxy())
     certificate = authority.read_bytes() if authority else None
     client = ControlHttpClient.from_server_address(
         f"127.0.0.1:{port}", not authority, certificate, []

@@ -27,7 +27,7 @@ def serve(address: str) -> None:
     request = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
     forking = multiprocessing.get_context("fork")
     while True:
-        with suppress(httpx.HTTPError):  # The node is starting, or starting again.
+        with suppress(httpx.ConnectError):  # The node has not started yet.
             if token := node.AcquireTask(request).token:
                 forking.Process(target=_answer, args=(address, token, os.getpid())).start()
         multiprocessing.active_children()  # Reaps those that have ended.

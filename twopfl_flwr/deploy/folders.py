@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.deploy import credentials
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.storage import explained, write_whole
+from twopfl_flwr.storage import append, explained, write_whole
 
 FOLDER_VARIABLE = "TWOPFL_DEPLOYMENT"
 DEFAULT_PORT = 8443
@@ -68,7 +68,11 @@ class _Folder:
             self.path.chmod(0o700)
             for key in self.path.glob("*.key"):
                 key.chmod(_OWNER_ONLY)
-        write_whole(self.path / ".gitignore", b"*\n")
+        ignore = self.path / ".gitignore"
+        if not ignore.exists():
+            write_whole(ignore, b"*\n")
+        elif not {b"*", b"*.key"} & set(ignore.read_bytes().splitlines()):
+            append(ignore, b"\n*.key\n/state/\n/runs/\n")
 
     def _check_unused(self, *own: str) -> None:
         """Or we would take over somebody's permissions and .gitignore."""
@@ -91,6 +95,11 @@ class SiteFolder(_Folder):
     @property
     def _invitation(self) -> Path:
         return self.path / "site.json"
+
+    @property
+    def connected(self) -> Path:
+        """There while the server lets the site in."""
+        return self.state / "connected"
 
     @property
     def is_site(self) -> bool:

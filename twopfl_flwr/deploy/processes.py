@@ -16,12 +16,11 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.storage import explained
 
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 _STOP_SECONDS = 10
-_FLOWERS_OWN = re.compile(
-    r"(\x1b\[\d+m)?(DEBUG|INFO|WARNING|ERROR) *(\x1b\[0m)?:|Successfully inst"
-)
+_FLOWERS_OWN = re.compile(r"\S{0,6}(DEBUG|INFO|WARNING|ERROR) *\S{0,5}:|Successfully installed")
 _BIN = Path(sys.executable).parent
 
 
@@ -42,8 +41,26 @@ def flower(program: str, home: Path, *arguments: object, **variables: str) -> Co
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
         "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+        # Flower's programs start each other by name.
+        "PATH": f"{_BIN}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        **loopback_without_proxy(),
     }
     return Command([program, *map(str, arguments)], environment | variables)
+
+
+def loopback_without_proxy() -> dict[str, str]:
+    """With a web proxy set, as in many hospitals, httpx would send loopback calls there too."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    hosts = ",".join(dict.fromkeys(filter(None, [*listed.split(","), "127.0.0.1", "localhost"])))
+    return {"no_proxy": hosts, "NO_PROXY": hosts}
+
+
+def open_log(path: Path) -> IO[str]:
+    """The last one is kept, since a restart may follow a crash at once."""
+    with explained(path):
+        if path.exists():
+            path.replace(path.with_suffix(".previous.log"))
+        return path.open("w", buffering=1, encoding="utf-8")
 
 
 def is_flowers_own(line: str) -> bool:
@@ -56,11 +73,9 @@ def running(
 ) -> Iterator[subprocess.Popen[str]]:
     """In a process group of its own, all of which is ended on the way out."""
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-    # Flower's programs start each other by name.
-    path = {"PATH": f"{_BIN}{os.pathsep}{os.environ.get('PATH', os.defpath)}"}
     process = subprocess.Popen(
         command.words,
-        env=os.environ | path | {"PYTHONUNBUFFERED": "1"} | command.environment,
+        env=os.environ | {"PYTHONUNBUFFERED": "1"} | command.environment,
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,

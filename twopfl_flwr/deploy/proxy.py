@@ -21,6 +21,7 @@ _CALLS = (
 _CONFIG = """\
 daemon off;
 pid nginx.pid;
+error_log stderr;
 worker_processes auto;
 events {{ worker_connections 4096; }}
 http {{
@@ -68,7 +69,7 @@ def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Co
     write_whole(
         config, _CONFIG.format(listen=lines, superlink=superlink_port, calls=_CALLS).encode()
     )
-    return Command([nginx, "-p", str(folder.state), "-c", str(config), "-e", "stderr"])
+    return Command([nginx, "-p", str(folder.state), "-c", str(config)])
 
 
 def _everywhere(folder: ServerFolder) -> list[str]:

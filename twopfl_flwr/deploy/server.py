@@ -10,7 +10,7 @@ from filelock import FileLock
 from twopfl_flwr.deploy import proxy
 from twopfl_flwr.deploy.control import Control, Unreachable, connect
 from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
-from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_running, running
+from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_running, open_log, running
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
@@ -18,9 +18,8 @@ from twopfl_flwr.storage import write_whole
 log = logging.getLogger(__name__)
 
 
-def commands(folder: ServerFolder, listen: str | None) -> tuple[Command, Command]:
+def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Command, Command]:
     """The SuperLink keeps its state in memory, so that a restart leaves no half-run job behind."""
-    port = free_port()
     superlink = flower(
         "flower-superlink",
         folder.state / "flower",
@@ -49,8 +48,8 @@ def serve(folder: ServerFolder, listen: str | None) -> None:
     address = folder.address()
     folder.secure()
     path = folder.state / "server.log"
-    with alone_in(folder.state), path.open("w") as output:
-        superlink_command, nginx_command = commands(folder, listen)
+    with alone_in(folder.state), open_log(path) as output:
+        superlink_command, nginx_command = commands(folder, listen, free_port())
         with running(superlink_command, output) as superlink:
             with _connect(folder) as control:
                 control.await_start(superlink, path)

@@ -1,23 +1,35 @@
 """A site: Flower's SuperNode, started again whenever it stops."""
 
 import logging
+import os
 import ssl
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import IO
 
+import httpx
 import tomli_w
 
 from twopfl_flwr.data.cache import CACHE_VARIABLE
 from twopfl_flwr.deploy.folders import SiteFolder
-from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_flowers_own, running
+from twopfl_flwr.deploy.processes import (
+    Command,
+    alone_in,
+    flower,
+    is_flowers_own,
+    loopback_without_proxy,
+    open_log,
+    running,
+)
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import free_port
+from twopfl_flwr.storage import write_whole
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
@@ -48,7 +60,7 @@ def commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
     }
     if offer.partition:
         config["partition-id"], config["num-partitions"] = offer.partition
-    (path := folder.state / "node.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+    write_whole(path := folder.state / "node.toml", tomli_w.dumps(config).encode())
     home, port = folder.state / "flower", free_port()
     node = flower(
         "flower-supernode",
@@ -71,12 +83,13 @@ def take_part(folder: SiteFolder, offer: Offer) -> None:
     invitation = folder.invitation()
     folder.secure()
     refused_since, path = None, folder.state / "site.log"
-    with alone_in(folder.state), path.open("w", buffering=1, encoding="utf-8") as own_log:
+    with alone_in(folder.state), open_log(path) as own_log:
         log.info("Site %s. Flower's log: %s", invitation.name, path)
         while True:
             if _await_server(folder):
                 refused_since = None
-            if _run_node(*commands(folder, offer), own_log):
+            folder.connected.unlink(missing_ok=True)
+            if _run_node(*commands(folder, offer), own_log, folder.connected):
                 refused_since = None
                 log.info("The connection has ended; connecting again")
             elif refused_since is None:
@@ -94,18 +107,16 @@ def unreachable(folder: SiteFolder) -> str | None:
     """Why the server does not answer, if it does not."""
     server = folder.invitation().server
     context = ssl.create_default_context(cafile=folder.authority)
-    connection = HTTPSConnection(server.host, server.port, timeout=10, context=context)
+    os.environ.update(loopback_without_proxy())
     try:
-        connection.connect()
-    except ssl.SSLCertVerificationError as error:
-        raise TwopflError(
-            f"{server} is not the server that invited this site ({error.verify_message}). "
-            "Ask the coordinator for a new invitation."
-        ) from error
-    except (OSError, HTTPException) as error:
-        return f"{server} does not answer ({getattr(error, 'strerror', None) or error})"
-    finally:
-        connection.close()
+        httpx.get(f"https://{server}", verify=context, timeout=10)
+    except httpx.TransportError as error:
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise TwopflError(
+                f"{server} is not the server that invited this site ({error}). Ask the coordinator "
+                "for a new invitation, or exempt it from a proxy that inspects TLS."
+            ) from error
+        return f"{server} does not answer ({error})"
     return None
 
 
@@ -119,27 +130,33 @@ def _await_server(folder: SiteFolder) -> bool:
     return told is not None
 
 
-def _run_node(node_command: Command, executor_command: Command, own_log: IO[str]) -> bool:
+def _run_node(
+    node_command: Command, executor_command: Command, own_log: IO[str], mark: Path
+) -> bool:
     """Whether the server let it in. Our own lines are shown; Flower's go to the log alone."""
+
+    def relay(lines: Iterable[str], show: bool) -> None:
+        for line in lines:
+            # Even on a full disk the pipe must be drained, or its writer would hang.
+            with suppress(OSError, ValueError):
+                own_log.write(line)
+            if show and line.strip() and not is_flowers_own(line):
+                log.info("%s", line.rstrip())
+
     with running(node_command, subprocess.PIPE) as node:
         lines = iter(node.stdout or ())
         for line in lines:
-            own_log.write(line)
+            relay([line], False)
             if "SuperNode ID:" in line:
                 break
         else:
             return False
+        write_whole(mark, b"")
         log.info("Connected, and waiting for a job")
         with running(executor_command, subprocess.PIPE) as executor:
-            threading.Thread(target=own_log.writelines, args=[lines], daemon=True).start()
-            threading.Thread(target=_relay, args=[executor.stdout, own_log], daemon=True).start()
+            for source in ((lines, False), (executor.stdout, True)):
+                threading.Thread(target=relay, args=source, daemon=True).start()
             while node.poll() is None and executor.poll() is None:
                 time.sleep(0.2)
+    mark.unlink()
     return True
-
-
-def _relay(lines: IO[str], own_log: IO[str]) -> None:
-    for line in lines:
-        own_log.write(line)
-        if line.strip() and not is_flowers_own(line):
-            log.info("%s", line.rstrip())

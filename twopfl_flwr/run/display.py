@@ -79,7 +79,9 @@ def show_result(result: RunResult, by_site: bool) -> None:
         _show_sites(result)
     log.info(
         "%s %.2f%%, balanced %.2f%%, macro F1 %.2f%%, AUC %s, calibration error %.2f%%, in %.0f s",
-        "Test accuracy" if result.scored_on == "test set" else "Accuracy on held-out labels",
+        "Test accuracy"
+        if result.scored_on == "test set"
+        else "Accuracy on the sites' held-out labels",
         *(100 * result.accuracy, 100 * result.balanced_accuracy, 100 * result.macro_f1),
         "–" if result.auc is None else f"{result.auc:.3f}",
         *(100 * result.calibration_error, result.seconds),

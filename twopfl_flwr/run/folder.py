@@ -96,10 +96,11 @@ class RunFolder:
             return
         except OSError as error:
             raise self._unusable(error) from error
-        if self._settings.resume and CHECKPOINT in names:
+        if self._settings.resume and names >= {CONFIG, ROUNDS}:
             before = saved.read(self.path / CONFIG)
             saved.check_unchanged(with_absolute_paths(before), self._settings)
-            return
+            if CHECKPOINT in names:
+                return
         taken = names & {CONFIG, ROUNDS, MODEL, RESULT, CHECKPOINT}
         # A run that never finished a round holds nothing to lose.
         unbegun = taken - {CONFIG} == {ROUNDS} and not (self.path / ROUNDS).stat().st_size

@@ -128,7 +128,10 @@ def _check_roll(roll: Roll, settings: Settings, dataset: Dataset, device: torch.
                 "Nothing can score the model: there is no test set, and no site holds out a label. "
                 "Set dataset.test, raise recipe.hold_out, or label more images."
             )
-        log.info("No test set: accuracy is measured on %d labels that the sites hold out", images)
+        log.info(
+            "No test set: accuracy is measured on %d images that the sites keep out of training",
+            images,
+        )
 
 
 def _first_state(settings: Settings, dataset: Dataset, roll: Roll) -> Checkpoint:

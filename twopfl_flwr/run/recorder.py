@@ -62,11 +62,17 @@ class Recorder:
     def progressed(self, weights: Weights) -> None:
         self._ledger.seconds = time.perf_counter() - self._started
         self._folder.write(CHECKPOINT, self._state.serialise(weights))
+        last = self._state.progress.last_round
+        # Now, so that the coordinator has the model even if the closing exchange never happens.
+        if last and last.round == last.rounds:
+            self._network.load(weights)
+            self._save_model()
 
     def finish(self, missing: list[str]) -> RunResult:
-        """Save the last round's model, then the result, whose presence marks a finished run."""
+        """Save the result, whose presence marks a finished run."""
         dataset, scores, by_site = self._dataset, self._scores, self._tally.test
-        self._folder.write(MODEL, model_file.serialise(self._network, dataset.classes))
+        if not (self._folder.path / MODEL).exists():
+            self._save_model()
         if not scores or not (detail := scores.detail):
             raise TwopflError(
                 "The model is saved, but no site that can score it answered. Start one with labels."
@@ -98,6 +104,9 @@ class Recorder:
         )
         self._folder.write(RESULT, result.model_dump_json(indent=1).encode())
         return result
+
+    def _save_model(self) -> None:
+        self._folder.write(MODEL, model_file.serialise(self._network, self._dataset.classes))
 
     def _write_round(self, record: RoundRecord) -> None:
         accuracy = _accuracy(self._scores)

@@ -24,6 +24,7 @@ Register = Callable[[], dict[int, str]]  # The names of the sites that may join,
 _REFRESH_SECONDS = 0.25
 _RETRY_SECONDS = 10  # Before a site that could not say what it holds is asked again.
 _REMINDER_SECONDS = 30
+_MAX_ATTEMPTS = 5
 _REASONS: dict[int, str] = {
     Failure.DATA: "it cannot use its data or its disk; its own log says why",
     Failure.DEVICE: "its GPU is missing or out of memory",
@@ -49,7 +50,8 @@ class DeployedRoll(Roll):
         self._excuses: dict[str, str] = {}
         self._other_classes: dict[int, int] = {}
         self._begun = False
-        self._short_since: float | None = None
+        self._attempts = 0  # At the current round.
+        self._failures: dict[str, str] = {}
         self._refreshed = self._reminded = -math.inf
 
     def gather(self) -> None:
@@ -72,12 +74,18 @@ class DeployedRoll(Roll):
         self._begun = True
 
     def await_quorum(self, types: Collection[ClientType]) -> None:
+        deadline = time.monotonic() + self._settings.wait
         self._refresh()
         while True:
             self._refuse_other_classes()
-            if not (shortfall := self._shortfall(types)):
+            teachers = any(c.labelled and c.type in types for c in self.present.values())
+            if not (shortfall := self._shortfall(len(self.present), teachers)):
                 return
-            self._check_patience(shortfall)
+            if time.monotonic() > deadline:
+                raise TwopflError(
+                    f"Stopped after waiting {self._settings.wait:g} s, as {shortfall}. "
+                    f"Missing: {self._absentees()}. Start those sites, or lower quorum."
+                )
             self._remind(f"Waiting, as {shortfall}. Missing: {self._absentees()}")
             self._pause()
 
@@ -94,12 +102,18 @@ class DeployedRoll(Roll):
     def drop(self, node: int, reason: str) -> None:
         self._strike_off(node, f"its update was dropped, as {reason}")
 
-    def round_stands(self, number: int, labels_lost: bool) -> bool:
-        shortfall = "no site with labels has answered" if labels_lost else self._shortfall(None)
-        if not shortfall:
-            self._short_since = None
+    def round_stands(self, number: int, heard: int, labels_lost: bool) -> bool:
+        if not (shortfall := self._shortfall(heard, not labels_lost)):
+            self._attempts, self._failures = 0, {}
             return True
-        self._check_patience(shortfall)
+        self._attempts += 1
+        if self._attempts == _MAX_ATTEMPTS:
+            failures = listing(f"{name} ({reason})" for name, reason in self._failures.items())
+            diverged = " If training diverged, start again with a lower recipe.learning_rate."
+            raise TwopflError(
+                f"Round {number} failed {_MAX_ATTEMPTS} times, at {failures}."
+                + (diverged if "NaN" in failures else " Put that right, or lower quorum.")
+            )
         log.warning("Round %d will be sent again, as %s", number, shortfall)
         self._reminded = -math.inf
         return False
@@ -119,21 +133,11 @@ class DeployedRoll(Roll):
         names = (f"{name} ({self._excuses.get(name, 'no answer yet')})" for name in self.absent())
         return listing(names) or "nobody who is registered"
 
-    def _shortfall(self, types: Collection[ClientType] | None) -> str | None:
+    def _shortfall(self, sites: int, with_labels: bool) -> str | None:
         needed = self._settings.quorum or max(1, math.ceil(len(self._members()) / 2))
-        if len(self.present) < needed:
-            return f"{len(self.present)} of the {needed} sites needed are here"
-        if types and not any(c.labelled and c.type in types for c in self.present.values()):
-            return "no site with labels is here"
-        return None
-
-    def _check_patience(self, shortfall: str) -> None:
-        self._short_since = self._short_since or time.monotonic()
-        if time.monotonic() - self._short_since > self._settings.wait:
-            raise TwopflError(
-                f"Stopped after waiting {self._settings.wait:g} s, as {shortfall}. "
-                f"Missing: {self._absentees()}. Start those sites, or lower quorum."
-            )
+        if sites < needed:
+            return f"{sites} of the {needed} sites needed are here"
+        return None if with_labels else "no site with labels is here"
 
     def _refuse_other_classes(self) -> None:
         if self._other_classes and not self._begun:
@@ -157,7 +161,7 @@ class DeployedRoll(Roll):
         self.present = {key: client for key, client in self.present.items() if key != node}
         if self._excuses.get(name) != reason:
             log.warning("%s is missing: %s", name, reason)
-        self._excuses[name] = reason
+        self._excuses[name] = self._failures[name] = reason
 
     def _refresh(self) -> None:
         """Take in the answers that have come, and ask whoever is online and not on the roll."""
@@ -178,8 +182,8 @@ class DeployedRoll(Roll):
         self._asked = {key: ask for key, ask in self._asked.items() if now - ask[1] < limit}
         strangers = online - self.present.keys() - {node for node, _ in self._asked.values()}
         if due := [node for node in strangers if self._retry_at.get(node, 0) <= now]:
-            for key, question in send(self._grid, self._questions(due)).items():
-                self._asked[key] = question.metadata.dst_node_id, now
+            sent = zip(send(self._grid, self._questions(due)), due, strict=True)
+            self._asked |= {key: (node, now) for key, node in sent if key}
 
     def _admit(self, node: int, content: RecordDict) -> None:
         with suppress(KeyError, ValueError):

@@ -9,18 +9,18 @@ from flwr.serverapp import Grid
 from twopfl_flwr.errors import TwopflError
 
 POLL_SECONDS = 0.02
-TIMED_OUT = 199
+TIMED_OUT, _UNSENT = 198, 199
 # Replies are pulled this far ahead of the one that is due, which bounds those held in memory.
 _WINDOW = 32
 Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the seconds so far.
 
 
-def send(grid: Grid, messages: list[Message]) -> dict[str, Message]:
-    """The messages by id."""
+def send(grid: Grid, messages: list[Message]) -> list[str]:
+    """The messages' ids. That of one to a node which has just been revoked is empty."""
     ids = list(grid.push_messages(messages))
-    if len(ids) != len(messages) or not all(ids):
+    if len(ids) != len(messages):
         raise TwopflError("Flower did not take every message. See the SuperLink's log.")
-    return dict(zip(ids, messages, strict=True))
+    return ids
 
 
 def exchange(
@@ -30,15 +30,24 @@ def exchange(
 
     They come in the order sent, so that arrival order changes no sum.
     """
-    return _replies(grid, send(grid, messages), time.monotonic(), timeout, waiting)
+    sent, arrived = {}, {}
+    for position, (key, message) in enumerate(zip(send(grid, messages), messages, strict=True)):
+        sent[key or str(position)] = message
+        if not key:
+            arrived[str(position)] = Message(Error(_UNSENT, "it has left"), reply_to=message)
+    return _replies(grid, sent, arrived, time.monotonic(), timeout, waiting)
 
 
 def _replies(
-    grid: Grid, sent: dict[str, Message], started: float, timeout: float, waiting: Waiting
+    grid: Grid,
+    sent: dict[str, Message],
+    arrived: dict[str, Message],
+    started: float,
+    timeout: float,
+    waiting: Waiting,
 ) -> Iterator[Message]:
     ids = list(sent)
     nodes = {key: message.metadata.dst_node_id for key, message in sent.items()}
-    arrived: dict[str, Message] = {}
     for position, due in enumerate(ids):
         while due not in arrived:
             awaited = [key for key in ids[position : position + _WINDOW] if key not in arrived]

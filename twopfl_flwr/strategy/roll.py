@@ -58,8 +58,11 @@ class Roll:
     def drop(self, node: int, reason: str) -> None:
         log.warning("Dropped the update of %s: %s", self.present[node].name, reason)
 
-    def round_stands(self, number: int, labels_lost: bool) -> bool:
-        """If not, it is sent again. `labels_lost`: no update on true labels came through."""
+    def round_stands(self, number: int, heard: int, labels_lost: bool) -> bool:
+        """If not, it is sent again.
+
+        `heard` clients were there and did not fail. `labels_lost`: no update on true labels came.
+        """
         if labels_lost:
             raise TwopflError(f"Training diverged in round {number}. Lower recipe.learning_rate.")
         return True

@@ -153,13 +153,14 @@ class TwoPFL(Strategy):
         configure = self.configure_evaluate if closing else self.configure_train
         while True:
             messages = configure(number, arrays, ConfigRecord(), grid)
+            there = {client.name for client in self._roll.present.values()}
             replies = exchange(grid, messages, self._settings.timeout, self._roll.waiting)
             if unreported:
                 self._observer.round_ended(unreported, from_record(arrays))
                 unreported = None
             average, _ = self.aggregate_train(number, replies)
             labels_lost = not closing and not self._tally.true_labels
-            if self._roll.round_stands(number, labels_lost):
+            if self._roll.round_stands(number, len(there - self._unanswered), labels_lost):
                 break
         ended = self._steering.follows_phase(number)
         self._observer.exchange_ended(

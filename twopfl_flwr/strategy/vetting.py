@@ -25,7 +25,7 @@ def vet(
     except Exception as error:  # Whatever a reply holds, it must not end the run.
         raise Unsound("its reply is malformed") from error
     if not possible:
-        raise Unsound("its counts are impossible")
+        raise Unsound("its counts are impossible, or its data has changed")
     if weights is not None:
         if weights.shape != variances.shape or weights.dtype != np.float32:
             raise Unsound("its weights have the wrong shape or type")

@@ -15,7 +15,7 @@ from twopfl_flwr.data.files import decode_problems, resized
 from twopfl_flwr.data.images import Images, Pixels
 from twopfl_flwr.data.npz import as_images, read_images
 from twopfl_flwr.data.walk import walk
-from twopfl_flwr.errors import DataProblems, TwopflError
+from twopfl_flwr.errors import DataProblems
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.devices import select_devices
@@ -57,7 +57,7 @@ class Model:
             found = walk(root := path)
             files, problems = list(found.images), found.problems
         if not files:
-            raise TwopflError(f"{path} holds no PNG, JPEG, TIFF, BMP, WebP or DICOM image.")
+            raise DataProblems(path, problems)
         failures: dict[int, str] = {}
         probabilities = self._infer(self._batches([f"{root}/{file}" for file in files], failures))
         read = [file for position, file in enumerate(files) if position not in failures]
