@@ -70,7 +70,7 @@ def results(arguments, row: str, method: str, change: str = "") -> list[dict]:
     for seed in arguments.seeds:
         job = [f"method={method}", f"seed={seed}", *change.split()]
         root = f"dataset.root='{Path(arguments.root, file)}'"
-        settings = compose([*words.split(), root, *job, *arguments.set])
+        settings = compose([*words.split(), root, "report=false", *job, *arguments.set])
         with redirect_stdout(sys.stderr):
             folder = run_once(arguments.out, " ".join([row, *job]), settings)
         found.append(json.loads((folder / "result.json").read_text()))

@@ -61,7 +61,7 @@ def compare(dataset, scratch: Path, repeats: int, gpu: bool) -> None:
 
 def _ours(system, model, steps, data, gpu):
     words = (
-        "dataset=files method=ideal protocol.alpha=1e6 recipe=poster recipe.mixup=0 "
+        "dataset=files method=ideal protocol.alpha=1e6 recipe=poster recipe.mixup=0 report=false "
         f"recipe.min_steps={steps} recipe.max_steps={steps} model={model} rounds=[{ROUNDS},0,0]"
     )
     job = twopfl([*words.split(), f"dataset.root={data}"], gpu=gpu)

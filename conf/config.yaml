@@ -20,6 +20,8 @@ search: false
 
 out: null
 resume: false
+report: true
+tensorboard: false
 engine: local
 deployment: federation
 device: auto

@@ -12,7 +12,7 @@ from hypothesis import settings
 from benchmarks.offline import BIN
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.launch import launch
-from twopfl_flwr.run.result import RunResult
+from twopfl_flwr.outcomes import RunResult
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -26,6 +26,7 @@ BRIEF = [
     "recipe.batch_size=32",
     "threshold.range=[0.2,0.3]",
     "device=cpu",
+    "report=false",
 ]
 
 

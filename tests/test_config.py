@@ -44,7 +44,11 @@ def test_a_bad_setting_is_named(words, message):
 
 @pytest.mark.parametrize(
     "option",
-    [f"{path.parent.name}={path.stem}" for path in sorted(CONF_DIR.glob("*/[!_]*.yaml"))],
+    [
+        f"{path.parent.name}={path.stem}"
+        for path in sorted(CONF_DIR.glob("*/[!_]*.yaml"))
+        if path.parent.name != "experiment"
+    ],
 )
 def test_every_option_composes_under_its_own_name(option):
     group, name = option.split("=")

@@ -142,6 +142,7 @@ def test_harm_first_raises_phi_and_then_stops_pseudo_labels(capsys):
     assert not capsys.readouterr().out
     phis, _ = steer([0.8, 0.9, 0.8, 0.8, 0.7, 0.7, 0.7, 0.7], *words)
     assert phis == [None, None, 0.7, 0.7, 0.9, 0.9, None, None, None]
+    assert steer([0.8, 0.9, 0.8, 0.88, 0.88, 0.88, 0.88, 0.88], *words)[0] == phis
     assert "fell from 90.0% to 70.0%. Going on with true labels only" in capsys.readouterr().out
 
 

@@ -17,7 +17,7 @@ from twopfl_flwr.data.images import UNLABELLED
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import distinct, identity, spelling
-from twopfl_flwr.run.result import RunResult, read_result
+from twopfl_flwr.outcomes import RunResult, read_result
 from twopfl_flwr.use.model import Model
 from twopfl_flwr.use.predictions import Predictions
 

@@ -3,6 +3,8 @@
 import os
 import platform
 import socket
+from contextlib import suppress
+from importlib import metadata
 
 
 def cores() -> int:
@@ -13,3 +15,16 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])
+
+
+def environment() -> dict[str, str]:
+    packages = ("twopfl-flwr", "torch", "torchvision", "flwr", "numpy", "timm", "pillow")
+    found = {
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "cores": str(cores()),
+    }
+    for package in packages:
+        with suppress(metadata.PackageNotFoundError):  # Flower can run the app uninstalled.
+            found[package] = metadata.version(package)
+    return found

@@ -2,7 +2,7 @@
 
 from argparse import Namespace, RawDescriptionHelpFormatter
 
-from twopfl_flwr.cli.arguments import AddParser
+from twopfl_flwr.cli.arguments import AddParser, path
 
 _HELP = """\
 settings (all are in docs/configuration.md):
@@ -21,6 +21,7 @@ examples:
   twopfl run dataset=mnist protocol=scarce protocol.labels=120
   twopfl run dataset=sites dataset.root=hospitals
   twopfl run -m method=2pfl,labels-only seed=0,1,2 out=runs/comparison
+  twopfl run -m experiment=label-budget dataset=mnist out=runs/price
 """
 
 
@@ -28,7 +29,9 @@ def add_commands(add: AddParser) -> None:
     run = add(
         "run", help="train a federation", epilog=_HELP, formatter_class=RawDescriptionHelpFormatter
     )
-    run.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
+    mode = run.add_mutually_exclusive_group()
+    mode.add_argument("--from", dest="source", type=path, metavar="RUN", help="repeat that run")
+    mode.add_argument("-m", "--multirun", action="store_true", help="sweep over key=a,b,c")
     run.add_argument("settings", nargs="*", metavar="key=value")
     run.set_defaults(command=_run)
 
@@ -40,9 +43,10 @@ def _run(arguments: Namespace) -> None:
         sweep(arguments.settings)
         return
 
-    from twopfl_flwr.config.compose import compose
+    from twopfl_flwr.config.compose import compose, repeat
 
-    settings = compose(arguments.settings)
+    words = arguments.settings
+    settings = repeat(arguments.source, words) if arguments.source else compose(words)
 
     from twopfl_flwr.engine.launch import launch
 

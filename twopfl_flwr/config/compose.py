@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from twopfl_flwr.config import saved
-from twopfl_flwr.config.schema import Settings, user_path
+from twopfl_flwr.config.schema import OPERATIONAL, Settings, user_path
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CONFIG
 
@@ -36,6 +36,23 @@ def compose(words: Sequence[str]) -> Settings:
         out := OmegaConf.select(config, "out", throw_on_resolution_failure=False)
     ):
         config = _over_saved(user_path(str(out)) / CONFIG, config, overrides)
+    return validate(config)
+
+
+def repeat(folder: Path, words: Sequence[str]) -> Settings:
+    """A run's own settings, for a new run."""
+    words = quote_values(words)
+    overrides = parse(words)
+    for override in overrides:
+        _check_names(override)
+        # Others have settings derived from them, which a saved run no longer shows.
+        if override.key_or_group not in {"seed", "dataset.root", *OPERATIONAL}:
+            raise TwopflError(f"--from repeats a run, so {override.key_or_group} cannot change.")
+    if not (folder / CONFIG).exists():
+        raise TwopflError(f"{folder} holds no run. Give --from a run's folder.")
+    given = _compose(words)
+    config = _over_saved(folder / CONFIG, given, overrides)
+    config.out = given.out
     return validate(config)
 
 
@@ -119,6 +136,8 @@ def _check_names(override: Override) -> None:
         raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
     if key.startswith(("hydra.", "hydra/", "model.arguments.")):
         return
+    if key == "experiment":
+        raise TwopflError("An experiment is a sweep. Add -m.")
     if (CONF_DIR / key).is_dir():
         options = sorted(path.stem for path in (CONF_DIR / key).glob("[!_]*.yaml"))
         if override.value() not in options:

@@ -18,17 +18,22 @@ def serialise(settings: Settings) -> bytes:
 
 def read(path: Path) -> Settings:
     try:
-        return Settings.model_validate(yaml.safe_load(path.read_bytes()))
+        return Settings.model_validate(yaml.load(path.read_bytes(), yaml.CSafeLoader))
     except (OSError, yaml.YAMLError, ValidationError) as error:
         raise TwopflError(
-            f"{path} is damaged, or is not a run's. Restore it, or choose another out=."
+            f"{path} is damaged, or is not a run's. Restore it, or run the job again."
         ) from error
 
 
+def identity(settings: Settings) -> dict[str, Any]:
+    """By dotted key, the settings that decide what a job computes."""
+    ignored = OPERATIONAL if settings.dataset.is_own else OPERATIONAL | {"dataset.root"}
+    return {k: v for k, v in _flatten(settings.model_dump(mode="json")) if k not in ignored}
+
+
 def check_unchanged(before: Settings, now: Settings) -> None:
-    ignored = set(OPERATIONAL) if before.dataset.is_own else {*OPERATIONAL, "dataset.root"}
-    old, new = (dict(_flatten(one.model_dump(mode="json"))) for one in (before, now))
-    if changed := [key for key in old | new if key not in ignored and old.get(key) != new.get(key)]:
+    old, new = identity(before), identity(now)
+    if changed := [key for key in old | new if old.get(key) != new.get(key)]:
         raise TwopflError(
             "Cannot resume with settings that alter training: "
             f"{listing(f'{key} was {old.get(key)} and is now {new.get(key)}' for key in changed)}. "

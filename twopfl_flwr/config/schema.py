@@ -16,7 +16,7 @@ MAX_CLASSES = 1000
 # These say where and how patiently a job runs, not what it computes.
 OPERATIONAL = frozenset(
     {"out", "resume", "engine", "deployment", "device", "workers", "threads"}
-    | {"timeout", "quorum", "grace", "wait"}
+    | {"timeout", "quorum", "grace", "wait", "report", "tensorboard"}
 )
 
 Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
@@ -246,6 +246,8 @@ class Settings(Frozen):
     search: bool
     out: str | None
     resume: bool
+    report: bool
+    tensorboard: bool
     engine: Literal["local", "simulation", "deployment"]
     deployment: str
     device: str

@@ -56,14 +56,21 @@ def read_sheet(path: Path) -> Sheet | None:
     return found[0] if found else None
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[str]]) -> bytes:
-    """The first column is a file. Every name stays text, and Excel knows the encoding."""
+def as_csv(
+    header: Sequence[str], rows: Iterable[Sequence[str]], first_is_file: bool = True
+) -> bytes:
+    """Every name stays text, and Excel knows the encoding."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(header)
+    writer.writerow([_defused(cell, "'") for cell in header])
     for file, *cells in rows:
         # ./ leaves a path as good as it was; for other text, spreadsheets know the apostrophe.
-        writer.writerow([_defused(file, "./"), *(_defused(cell, "'") for cell in cells)])
+        writer.writerow(
+            [
+                _defused(file, "./" if first_is_file else "'"),
+                *(_defused(cell, "'") for cell in cells),
+            ]
+        )
     content = text.getvalue()
     return content.encode("ascii" if content.isascii() else "utf-8-sig", "surrogateescape")
 

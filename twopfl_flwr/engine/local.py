@@ -8,7 +8,7 @@ from twopfl_flwr import client_app, server_app
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.learning.devices import default_workers, select_devices
-from twopfl_flwr.run.result import RunResult
+from twopfl_flwr.outcomes import RunResult
 
 
 def run_locally(settings: Settings) -> RunResult:

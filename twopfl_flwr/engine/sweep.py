@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from omegaconf import DictConfig
@@ -21,15 +22,40 @@ from twopfl_flwr.layout import RESULT
 
 
 def sweep(words: Sequence[str]) -> None:
-    words = quote_values(words)
-    overrides = parse(words)
-    if any(
-        override.key_or_group == "out" and override.is_sweep_override() for override in overrides
-    ):
-        raise TwopflError("With -m, out= is the parent of all the runs. Give it one value.")
-    out = _check_choices(overrides).out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep"
+    grids = [quote_values(grid) for grid in _expand_experiment(words)]
+    checked = [_check_choices(parse(grid)) for grid in grids]
+    out = checked[0].out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep"
     parent = user_path(out).absolute()
-    swept = {override.key_or_group for override in overrides if override.is_sweep_override()}
+    succeeded = [_run_grid(parent, grid) for grid in grids]
+    if checked[0].report and any(parent.glob(f"*/{RESULT}")):
+        from twopfl_flwr.report.write import write_report
+
+        written = write_report(parent)
+        print("", *written.problems, written.answer, written.path, sep="\n", flush=True)
+    if not all(succeeded):
+        raise TwopflError(
+            "Some jobs failed; each is named above. Run the sweep again to retry only those."
+        )
+
+
+def _expand_experiment(words: Sequence[str]) -> list[list[str]]:
+    """An experiment is a list of grids. The user's words replace theirs of the same key."""
+    own = [word for word in words if not word.startswith("experiment=")]
+    if not (names := [word.partition("=")[2] for word in words if word not in own]):
+        return [own]
+    paths = {path.stem: path for path in sorted((CONF_DIR / "experiment").glob("*.yaml"))}
+    if names[-1] not in paths:
+        raise TwopflError(f"Unknown experiment {names[-1]!r}. Choose from: {', '.join(paths)}.")
+    keys = {word.partition("=")[0] for word in own}
+    return [
+        [word for word in grid.split() if word.partition("=")[0] not in keys] + own
+        for grid in yaml.safe_load(paths[names[-1]].read_bytes())
+    ]
+
+
+def _run_grid(parent: Path, words: list[str]) -> bool:
+    """Whether every job succeeded."""
+    swept = {override.key_or_group for override in parse(words) if override.is_sweep_override()}
     scratch = QuotedString(str(parent / ".hydra"), Quote.single).with_quotes()
 
     def task(config: DictConfig) -> None:
@@ -40,10 +66,9 @@ def sweep(words: Sequence[str]) -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand failures to us, in place of a traceback.
     try:
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
-    except _JobFailed as error:
-        raise TwopflError(
-            "Some jobs failed; each is named above. Run the sweep again to retry only those."
-        ) from error
+    except _JobFailed:
+        return False
+    return True
 
 
 class _JobFailed(Exception):
@@ -52,6 +77,8 @@ class _JobFailed(Exception):
 
 def _check_choices(overrides: list[Override]) -> Settings:
     """Try each swept value once, so that a slip in the last does not surface hours later."""
+    if any(one.key_or_group == "out" and one.is_sweep_override() for one in overrides):
+        raise TwopflError("With -m, out= is the parent of all the runs. Give it one value.")
     choices = [
         [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
         if override.is_sweep_override()

@@ -5,21 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.data.images import Integers, Labelled
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.messages import Confusion, Detail, Scores
+from twopfl_flwr.outcomes import Metrics
 
 CALIBRATION_BINS = 15
-
-
-class Metrics(Frozen):
-    accuracy: float
-    balanced_accuracy: float
-    macro_f1: float
-    recall: list[float | None]  # By class; None for one that does not occur.
-    auc: float | None
-    calibration_error: float
 
 
 def score(network: Network, data: Labelled, detailed: bool) -> Scores:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.messages import Profile, Weights
-from twopfl_flwr.run.result import PhaseResult
+from twopfl_flwr.outcomes import PhaseResult
 from twopfl_flwr.strategy.records import Progress
 
 FORMAT = 1

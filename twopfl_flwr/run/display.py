@@ -13,11 +13,10 @@ from rich.table import Table
 from rich.text import Text
 
 from twopfl_flwr.errors import listing
-from twopfl_flwr.run.result import RunResult
-from twopfl_flwr.strategy.records import RoundRecord
+from twopfl_flwr.outcomes import RoundResult, RunResult
 
 log = logging.getLogger(__name__)
-ShowRound = Callable[[RoundRecord, float | None], None]
+ShowRound = Callable[[RoundResult], None]
 
 
 @contextmanager
@@ -35,7 +34,7 @@ def progress(rounds: int) -> Iterator[ShowRound]:
     labelling, shown = "", 0
     reason: str | None = None
 
-    def show(record: RoundRecord, accuracy: float | None) -> None:
+    def show(record: RoundResult) -> None:
         nonlocal labelling, reason, shown
         if record.threshold is not None:
             labelling = f"φ {record.threshold:.2f}  pseudo {record.pseudo_label_ratio:.0%}  "
@@ -46,7 +45,7 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
         line = (
             f"{record.phase}  round {record.round}/{record.rounds}  "
-            f"accuracy {_percent(accuracy)}%  {labelling}{minutes}:{seconds:02} left"
+            f"accuracy {_percent(record.accuracy)}%  {labelling}{minutes}:{seconds:02} left"
         )
         if record.missing:
             line += f"  without {listing(record.missing)}"

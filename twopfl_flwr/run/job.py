@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import ExitStack
 
 import torch
 from flwr.serverapp import Grid
@@ -19,11 +20,11 @@ from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.messages import to_record
-from twopfl_flwr.run import checkpoint, display
+from twopfl_flwr.outcomes import RunResult
+from twopfl_flwr.run import board, checkpoint, display
 from twopfl_flwr.run.checkpoint import Checkpoint
 from twopfl_flwr.run.folder import RunFolder, new_name, resume_hint
 from twopfl_flwr.run.recorder import Recorder
-from twopfl_flwr.run.result import RunResult
 from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.deployed_roll import DeployedRoll, Register
 from twopfl_flwr.strategy.records import Progress
@@ -88,15 +89,22 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
 
     blueprint, dataset = as_trained(settings.model, dataset, device)
     arrays = to_record(initial_weights(blueprint, settings.seed) if weights is None else weights)
-    with devices.explained_memory_errors(), display.progress(sum(settings.rounds)) as show:
+    with devices.explained_memory_errors(), ExitStack() as stack:
+        shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
+        if settings.tensorboard:
+            shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
         network = Network(blueprint, device)
-        recorder = Recorder(folder, state, dataset, network, show, started)
+        recorder = Recorder(folder, state, dataset, network, shows, started)
         strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy(), state.name)
         strategy.start(grid, arrays)
         if settings.dataset.source == "files":
             keep_advice(folder.path, network, Site.of("all", dataset), settings)
         result = recorder.finish(strategy.missing)
     display.show_result(result, by_site=deployed or settings.dataset.source == "sites")
+    if settings.report:
+        from twopfl_flwr.report.write import write_report
+
+        write_report(folder.path)
     log.info("Saved in %s", folder.path)
     return result
 

@@ -1,19 +1,31 @@
 """Watches the Strategy: scores each round's model, shows it, and writes it down."""
 
 import time
+from collections.abc import Sequence
 
+import torch
+
+from twopfl_flwr import host
 from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
-from twopfl_flwr.learning import model_file, scoring
+from twopfl_flwr.learning import devices, model_file, scoring
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.messages import Scores, Weights
+from twopfl_flwr.outcomes import (
+    FORMAT,
+    Calibration,
+    PhaseRecord,
+    PhaseResult,
+    RoundRecord,
+    RoundResult,
+    RunResult,
+    SiteResult,
+)
 from twopfl_flwr.run.checkpoint import Checkpoint
 from twopfl_flwr.run.display import ShowRound
 from twopfl_flwr.run.folder import RunFolder
-from twopfl_flwr.run.result import FORMAT, Calibration, PhaseResult, RunResult, SiteResult
 from twopfl_flwr.stopwatch import Stopwatch
-from twopfl_flwr.strategy.records import PhaseRecord, RoundRecord
 from twopfl_flwr.strategy.tally import Tally
 
 
@@ -24,11 +36,11 @@ class Recorder:
         state: Checkpoint,
         dataset: Dataset,
         network: Network,
-        show: ShowRound,
+        shows: Sequence[ShowRound],
         started: float,
     ) -> None:
         self._folder, self._state, self._ledger = folder, state, state.ledger
-        self._dataset, self._network, self._show = dataset, network, show
+        self._dataset, self._network, self._shows = dataset, network, shows
         self.has_test_set = dataset.test is not None
         self._started = started - state.ledger.seconds
         self._clock = Stopwatch(state.ledger.timing)
@@ -101,6 +113,11 @@ class Recorder:
             ],
             missing=missing,
             timing=self._clock.seconds,
+            environment={
+                **host.environment(),
+                "cpu": torch.backends.cpu.get_cpu_capability(),
+                "device": devices.describe([self._network.device]),
+            },
         )
         self._folder.write(RESULT, result.model_dump_json(indent=1).encode())
         return result
@@ -109,9 +126,10 @@ class Recorder:
         self._folder.write(MODEL, model_file.serialise(self._network, self._dataset.classes))
 
     def _write_round(self, record: RoundRecord) -> None:
-        accuracy = _accuracy(self._scores)
-        self._folder.add_round({**record.model_dump(), "accuracy": accuracy})
-        self._show(record, accuracy)
+        scored = RoundResult(**record.model_dump(), accuracy=_accuracy(self._scores))
+        self._folder.add_round(scored.model_dump())
+        for show in self._shows:
+            show(scored)
 
 
 def _accuracy(scores: Scores | None) -> float | None:

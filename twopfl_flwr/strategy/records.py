@@ -4,39 +4,11 @@ from typing import Protocol
 
 from pydantic import BaseModel
 
-from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.messages import Weights
+from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
 from twopfl_flwr.strategy.anchors import Counts
 from twopfl_flwr.strategy.steering import Course
 from twopfl_flwr.strategy.tally import Tally
-
-
-class RoundRecord(Frozen):
-    round: int
-    rounds: int  # In the whole job, as planned so far.
-    phase: str
-    threshold: float | None
-    class_thresholds: list[float] | None
-    threshold_reason: str | None
-    # These four describe the model that the round started from.
-    held_out_accuracy: float | None
-    ldr: float | None
-    pseudo_label_ratio: float | None
-    pseudo_label_accuracy: float | None
-    clients: int
-    missing: list[str]  # Sites that were absent, or whose answer was dropped.
-    images_trained: int
-    bytes: int
-    seconds: float
-
-
-class PhaseRecord(Frozen):
-    name: str
-    rounds: int
-    threshold: float | None
-    ldr: float
-    pseudo_label_ratio: float
-    pseudo_label_accuracy: float | None
 
 
 class Progress(BaseModel):

@@ -67,7 +67,9 @@ class Steering:
             return
         if bisect_left(self._labelling_rounds, number) == 0:
             watch.before_pseudo_labels.append(accuracy)
-        elif self._settings.recipe.back_off and watch.shows_harm(accuracy, tally.held_out):
+        elif self._settings.recipe.back_off and watch.shows_harm(
+            accuracy, tally.held_out, course.backed_off_after is not None
+        ):
             self._back_off(number, accuracy)
         stage = self.round(number - 1).stage
         watch.follow(accuracy, stage)

@@ -11,11 +11,12 @@ from flwr.serverapp.strategy import Result, Strategy
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.learning.network import Anatomy
 from twopfl_flwr.messages import Profile, Task, Training, Update, Weights, from_record, to_record
+from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
 from twopfl_flwr.strategy.anchors import update_counts
 from twopfl_flwr.strategy.averaging import Average
 from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
-from twopfl_flwr.strategy.records import Observer, PhaseRecord, Progress, RoundRecord
+from twopfl_flwr.strategy.records import Observer, Progress
 from twopfl_flwr.strategy.roll import Roll
 from twopfl_flwr.strategy.roster import of_types, sample
 from twopfl_flwr.strategy.steering import Steering
@@ -70,10 +71,12 @@ class TwoPFL(Strategy):
             if self._steering.round(number).stage:
                 labels = self._census.labels_by_class
                 update_counts(progress.counts, self._settings, self._tally, labels)
+            self._steering.conclude(number, self._phi, self._tally)
+            if progress.course.stopped_after:
+                progress.counts.bias = None  # It rests on pseudo-labels that did harm.
             weights = from_record(arrays)
             weights[self._anatomy.class_bias] = progress.counts.bias or 0
             arrays = to_record(weights)
-            self._steering.conclude(number, self._phi, self._tally)
             progress.last_round = self._round_record(number, time.perf_counter() - started)
             self._observer.progressed(weights)
             number += 1

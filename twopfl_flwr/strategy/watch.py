@@ -4,8 +4,9 @@ import math
 
 from pydantic import BaseModel
 
-# A fall counts as harm beyond this many standard deviations of the number of errors.
-_HARM_DEVIATIONS = 2
+# A fall counts as harm beyond this many standard deviations of the number of errors. Once harm
+# has been seen, less will do to confirm it.
+_TO_SUSPECT, _TO_CONFIRM = 2, 1
 
 
 class Watch(BaseModel):
@@ -25,6 +26,7 @@ class Watch(BaseModel):
         """The worst of the later rounds on true labels: they too waver with the learning rate."""
         return min(self.before_pseudo_labels[len(self.before_pseudo_labels) // 2 :], default=0)
 
-    def shows_harm(self, accuracy: float, images: int) -> bool:
+    def shows_harm(self, accuracy: float, images: int, suspected: bool) -> bool:
         errors_before = (1 - self.baseline) * images
-        return (self.baseline - accuracy) * images > _HARM_DEVIATIONS * math.sqrt(errors_before + 1)
+        deviations = _TO_CONFIRM if suspected else _TO_SUSPECT
+        return (self.baseline - accuracy) * images > deviations * math.sqrt(errors_before + 1)

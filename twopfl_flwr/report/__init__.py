@@ -1,0 +1,1 @@
+"""Pages, figures and tables, from the files in runs' folders. Imports no PyTorch."""
