@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks import derived
-from benchmarks.harness import print_table
+from benchmarks.harness import percent, print_table
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.sweep import run_once
 from twopfl_flwr.errors import TwopflError
@@ -75,11 +75,6 @@ def results(arguments, row: str, method: str, change: str = "") -> list[dict]:
             folder = run_once(arguments.out, " ".join([row, *job]), settings)
         found.append(json.loads((folder / "result.json").read_text()))
     return found
-
-
-def percent(shares: list[float]) -> str:
-    mean = f"{100 * statistics.mean(shares):.2f}"
-    return f"{mean} ± {100 * statistics.stdev(shares):.2f}" if len(shares) > 1 else mean
 
 
 def comparison(arguments) -> None:

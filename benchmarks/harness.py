@@ -78,6 +78,11 @@ def spread(values: Sequence[float], form: str = ",.0f") -> str:
     return f"{middle} ({min(values):{form}}–{max(values):{form}})" if len(values) > 1 else middle
 
 
+def percent(shares: Sequence[float]) -> str:
+    mean = f"{100 * statistics.mean(shares):.2f}"
+    return f"{mean} ± {100 * statistics.stdev(shares):.2f}" if len(shares) > 1 else mean
+
+
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(map(str, row))} |")

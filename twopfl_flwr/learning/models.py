@@ -87,6 +87,7 @@ class Blueprint:
             body, features = cnns.BODIES[self.model.name](self.shape)
         head: nn.Module = nn.Linear(features, self.classes)
         if self.model.frozen:
-            # Features learnt on other images come with any mean and scale.
-            head = nn.Sequential(nn.BatchNorm1d(features, affine=False), head)
+            # Features learnt on other images come with any scale. BatchNorm would also take out
+            # a client's mean, which is the very class that a skewed client holds.
+            head = nn.Sequential(nn.LayerNorm(features, elementwise_affine=False), head)
         return Classifier(body, head, self.classes)
