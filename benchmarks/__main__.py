@@ -8,7 +8,7 @@ from benchmarks import compare, deployment, folders, jobs
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.sources import load_dataset
 
-PARTS = ["peers", "job", "scale", "answers", "folders", "deployment"]
+PARTS = ["peers", "job", "scale", "answers", "folders", "memory", "deployment"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--root", default="~/.cache/twopfl", help="where MNIST and Fashion-MNIST are")
@@ -34,6 +34,8 @@ with tempfile.TemporaryDirectory() as scratch:
         jobs.answers(arguments.repeats)
     if "folders" in arguments.only:
         folders.compare(Path(scratch), arguments.repeats)
+    if "memory" in arguments.only:
+        jobs.memory(Path(scratch))
     if "deployment" in arguments.only:
         deployment.overhead(Path(scratch))
     if "drill" in arguments.only:

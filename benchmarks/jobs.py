@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from benchmarks.harness import measure, print_table, spread, twopfl
 from benchmarks.offline import BIN
@@ -78,6 +79,29 @@ def scale(root: Path, scratch: Path, gpu: bool) -> None:
         last_ten = np.mean([record["seconds"] for record in job.rounds[-10:]])
         rows.append([rounds, f"{last_ten:.3f}", f"{job.process.peak_mb:,.0f}"])
     print_table(["Rounds on digits", "Mean of the last ten, s", "Peak MB"], rows)
+
+
+def memory(scratch: Path) -> None:
+    """The largest promised folders. Files are links to a few, which spares the disk alone."""
+    rng, rows = np.random.default_rng(0), []
+    for count, side in ((200_000, 64), (20_000, 224)):
+        folder = scratch / f"many-{side}"
+        for number in range(count):
+            path = (
+                folder
+                / (f"class-{number % 2}" if number < 1000 else "unlabelled")
+                / f"{number}.bmp"
+            )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if number < 50:
+                Image.fromarray(rng.integers(256, size=(side, side, 3), dtype="u1")).save(path)
+            else:
+                path.hardlink_to(folder / f"class-{number % 2}/{number % 50}.bmp")
+        words = f"dataset=files dataset.root={folder} dataset.size={side} rounds=[1,1,0]"
+        words += f" recipe.min_steps=1 recipe.max_steps=1 out={folder}-run"
+        job = measure([BIN / "twopfl", "run", *words.split()], TWOPFL_CACHE=f"{folder}-cache")
+        rows.append([f"{count:,} of {side}×{side}", f"{job.peak_mb:,.0f}"])
+    print_table(["Colour images", "Peak MB"], rows)
 
 
 def answers(repeats: int) -> None:
