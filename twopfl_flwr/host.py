@@ -1,14 +1,25 @@
 """Facts about this machine."""
 
+import ctypes
 import os
 import platform
+import signal
 import socket
+import sys
 from contextlib import suppress
 from importlib import metadata
+
+_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
+
+
+def stop_with_parent() -> None:
+    """On Linux, have this process told to stop even if its parent is killed outright."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def free_port() -> int:

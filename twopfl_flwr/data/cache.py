@@ -1,11 +1,14 @@
 """Decodes image files once, in parallel, into a file that is then mapped into memory."""
 
 import hashlib
-import itertools
 import json
+import multiprocessing
 import os
+import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +20,14 @@ from filelock import FileLock
 from twopfl_flwr.data.decode import Decoded, Size, decode_all, is_grey
 from twopfl_flwr.data.images import Integers, Pixels
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import cores, stop_with_parent
 
 MAX_GIB = 32
 CACHE_VARIABLE = "TWOPFL_CACHE"
 _VERSION = 1  # Raise it when decoding changes.
-_CHUNK, _WINDOW_BYTES = 128, 2**28
+_CHUNK = 128
 # Below this many files, starting processes costs more than they save.
-_PROCESSES_FROM = 3000
+_PROCESSES_FROM = 1000
 
 
 @dataclass(frozen=True)
@@ -73,31 +77,37 @@ def read_images(root: Path, files: Sequence[str], stamps: Sequence[str], size: S
 
 def decode_files(paths: Sequence[str], size: Size) -> Iterator[Decoded | str]:
     """In order, on every core, with a bar on a terminal."""
-    from joblib import Parallel, cpu_count, delayed
-    from rich.console import Console
-    from rich.progress import track
+    step = max(1, min(_CHUNK, len(paths) // (4 * cores())))
+    starts: Iterable[int] = range(0, len(paths), step)
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
 
-    step = max(1, min(_CHUNK, len(paths) // (4 * cpu_count())))
-    starts = range(0, len(paths), step)
-    workers = "processes" if len(paths) >= _PROCESSES_FROM else "threads"
-    # joblib runs ahead of a slow reader without limit, so it is given this many chunks at a time.
-    window = max(4 * cpu_count(), _WINDOW_BYTES // (3 * step * size[0] * size[1]))
-    chunks = itertools.chain.from_iterable(
-        Parallel(-1, prefer=workers, return_as="generator", batch_size=1)(
-            delayed(decode_all)(paths[start : start + step], size)
-            for start in starts[first : first + window]
-        )
-        for first in range(0, len(starts), window)
-    )
-    for chunk in track(
-        chunks,
-        f"Reading {len(paths):,} images",
-        total=len(starts),
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-    ):
-        yield from chunk
+        title = f"Reading {len(paths):,} images"
+        starts = track(starts, title, console=Console(stderr=True), transient=True)
+    with _workers(len(paths)) as pool:
+        # Only a few chunks ahead, so that a slow reader does not fill the memory.
+        ahead: deque[Future[list[Decoded | str]]] = deque()
+        for start in starts:
+            ahead.append(pool.submit(decode_all, paths[start : start + step], size))
+            if len(ahead) > 3 * cores():
+                yield from ahead.popleft().result()
+        while ahead:
+            yield from ahead.popleft().result()
+
+
+def _workers(files: int) -> Executor:
+    """Small images are decoded mostly in Python, where threads would take turns."""
+    if files < _PROCESSES_FROM or sys.platform != "linux":
+        return ThreadPoolExecutor(cores())
+    return ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _tie_to_parent)
+
+
+def _tie_to_parent() -> None:
+    """An orphan would hold the cache's lock for ever. Ctrl-C is the parent's to handle."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    stop_with_parent()
 
 
 def digest(text: str) -> str:

@@ -1,6 +1,5 @@
 """Starts Flower's programs and nginx so that none outlives the command that started it."""
 
-import ctypes
 import os
 import re
 import shlex
@@ -16,9 +15,9 @@ from typing import IO, Any
 from filelock import FileLock, Timeout
 
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import stop_with_parent
 from twopfl_flwr.storage import explained
 
-_PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 _STOP_SECONDS = 10
 _FLOWERS_OWN = re.compile(r"\S{0,6}(DEBUG|INFO|WARNING|ERROR) *\S{0,5}:|Successfully installed")
 _BIN = Path(sys.executable).parent
@@ -72,7 +71,6 @@ def running(
     command: Command, output: IO[Any] | int | None = None
 ) -> Iterator[subprocess.Popen[str]]:
     """In a process group of its own, all of which is ended on the way out."""
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
     process = subprocess.Popen(
         command.words,
         env=os.environ | {"PYTHONUNBUFFERED": "1"} | command.environment,
@@ -82,8 +80,7 @@ def running(
         text=True,
         errors="replace",
         start_new_session=True,
-        # So that it is told to stop even if we are killed outright.
-        preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)) if prctl else None,
+        preexec_fn=stop_with_parent,
     )
     with process:
         try:
