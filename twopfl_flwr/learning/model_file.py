@@ -35,6 +35,9 @@ def serialise(network: Network, classes: Sequence[str]) -> bytes:
         format=FORMAT, model=blueprint.model, shape=blueprint.shape, classes=tuple(classes)
     )
     tensors = {name: tensor.cpu().clone().contiguous() for name, tensor in state.items()}
+    for name, tensor in tensors.items():
+        if name.endswith("num_batches_tracked"):
+            tensor.zero_()  # It counts this process's steps, so would differ between sites.
     # One key, because safetensors writes several in random order, and equal models would differ.
     return safetensors.torch.save(tensors, {"twopfl": about.model_dump_json(exclude_defaults=True)})
 
