@@ -7,8 +7,9 @@ READY := $(VENV)/.installed
 run: $(READY)
 	$(VENV)/bin/twopfl run $(ARGS)
 
+# The deployment's tests mostly wait, so other files run beside them.
 test: $(READY)
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
