@@ -91,10 +91,9 @@ def test_a_killed_command_resumes_to_the_same_model(run, tmp_path, engine, sign)
 def test_a_failed_simulation_exits_with_one_message(tmp_path):
     with hosts(tmp_path) as here:
         failed = here.run(TWOPFL, "run", "engine=simulation", "class_shares=[1,2]")
-    assert (failed.returncode, failed.stdout.strip()[:33]) == (
-        1,
-        "Error: class_shares has 2 numbers",
-    )
+    assert failed.returncode == 1
+    assert "Traceback" not in failed.stdout
+    assert failed.stdout.splitlines()[-1].startswith("Error: class_shares has 2 numbers")
 
 
 def test_only_settings_that_leave_training_alone_may_change(run):
