@@ -9,10 +9,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hydra.core.override_parser.types import Quote, QuotedString
 from numpy.typing import ArrayLike
 
-from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.compose import compose, quoted
 from twopfl_flwr.data.images import UNLABELLED
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
@@ -79,7 +78,7 @@ def train(
 
 
 def _word(key: str, path: str | PathLike[str]) -> str:
-    return f"{key}={QuotedString(str(Path(path)), Quote.single).with_quotes()}"
+    return f"{key}={quoted(str(Path(path)))}"
 
 
 def _site_name(name: str) -> str:

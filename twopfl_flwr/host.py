@@ -3,17 +3,23 @@
 import ctypes
 import os
 import platform
+import re
 import signal
 import socket
 import sys
 from contextlib import suppress
-from importlib import metadata
 
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if platform.system() == "Linux" else os.cpu_count() or 1
+
+
+def check_device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
+    return name
 
 
 def stop_with_parent() -> None:
@@ -29,6 +35,8 @@ def free_port() -> int:
 
 
 def environment() -> dict[str, str]:
+    from importlib import metadata
+
     packages = ("twopfl-flwr", "torch", "torchvision", "flwr", "numpy", "timm", "pillow")
     found = {
         "python": platform.python_version(),

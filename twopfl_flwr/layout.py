@@ -5,5 +5,6 @@ ROUNDS = "rounds.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 RESULT = "result.json"
+LOG = "log.txt"  # Of a job that ran beside others.
 SUGGESTIONS = "suggested-labels.csv"
 REPORT, EXPORTS = "report.html", "figures"

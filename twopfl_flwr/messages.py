@@ -16,6 +16,7 @@ from twopfl_flwr.config.schema import (
     Frozen,
     PositiveCount,
     Settings,
+    client_type,
 )
 
 Weights = NDArray[np.float32]
@@ -92,7 +93,7 @@ class Profile(Body):
 
     @property
     def type(self) -> ClientType:
-        return "III" if not self.labelled else "II" if self.unlabelled else "I"
+        return client_type(self.labelled, self.unlabelled)
 
 
 class Training(Frozen):

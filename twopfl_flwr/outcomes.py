@@ -102,3 +102,7 @@ def read_result(folder: Path) -> RunResult:
         ) from error
     except ValueError as error:
         raise TwopflError(f"{path} is damaged, or is from a newer release.") from error
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{100 * share:.2f}"

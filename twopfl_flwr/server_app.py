@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from flwr.app import ConfigRecord, Context
+from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from twopfl_flwr.config.compose import compose, split_words
@@ -26,8 +26,7 @@ def main(grid: Grid, context: Context) -> None:
         settings = Settings.model_validate_json(str(config["settings"]))
     else:
         settings = _from_overrides(str(config["overrides"]), home)
-    result = run_job(grid, settings, ServerFolder(Path(home)).nodes if home else dict)
-    context.state["result"] = ConfigRecord({"json": result.model_dump_json()})
+    run_job(grid, settings, ServerFolder(Path(home)).nodes if home else dict)
 
 
 def _from_overrides(overrides: str, home: str | None) -> Settings:

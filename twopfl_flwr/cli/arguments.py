@@ -1,10 +1,11 @@
 """Argument types that the commands share."""
 
 import os
-import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
+
+from twopfl_flwr.host import check_device
 
 AddParser = Callable[..., ArgumentParser]
 
@@ -20,6 +21,7 @@ def positive(text: str) -> int:
 
 
 def device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
-        raise ArgumentTypeError("use auto, cpu, cuda or cuda:N")
-    return text
+    try:
+        return check_device(text)
+    except ValueError as error:
+        raise ArgumentTypeError(error) from error

@@ -41,8 +41,8 @@ def perform(
     held_out = site.held_out(settings.recipe.hold_out)
     with clock.timing("evaluation"):
         validation = _validate(task, site, held_out, network) if task.validate_model else None
-        exam, detailed = site.exam(settings.recipe.hold_out), task.score == "all"
-        test = _score(network, exam, detailed) if task.score else None
+        exam = site.exam(settings.recipe.hold_out) if task.score else None
+        test = _score(network, exam, task.score == "all")
         val = _score(network, site.data.val, False) if task.closing else None
 
     thresholds = task.training.thresholds if task.training else None

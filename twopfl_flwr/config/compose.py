@@ -25,13 +25,9 @@ CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 _PATH_KEYS = ("out", "deployment", "dataset.root", "dataset.test")
 
 
-def compose(words: Sequence[str]) -> Settings:
+def compose(words: Sequence[str], sweeping: bool = False) -> Settings:
     """With resume=true, what the words leave unsaid is as the run in `out` had it."""
-    words = quote_values(words)
-    overrides = parse(words)
-    for override in overrides:
-        _check_names(override)
-    config = _compose(words)
+    overrides, config = _compose(words, sweeping)
     if OmegaConf.select(config, "resume", throw_on_resolution_failure=False) is True and (
         out := OmegaConf.select(config, "out", throw_on_resolution_failure=False)
     ):
@@ -41,25 +37,26 @@ def compose(words: Sequence[str]) -> Settings:
 
 def repeat(folder: Path, words: Sequence[str]) -> Settings:
     """A run's own settings, for a new run."""
-    words = quote_values(words)
-    overrides = parse(words)
+    overrides, given = _compose(words, sweeping=False)
     for override in overrides:
-        _check_names(override)
         # Others have settings derived from them, which a saved run no longer shows.
         if override.key_or_group not in {"seed", "dataset.root", *OPERATIONAL}:
             raise TwopflError(f"--from repeats a run, so {override.key_or_group} cannot change.")
     if not (folder / CONFIG).exists():
         raise TwopflError(f"{folder} holds no run. Give --from a run's folder.")
-    given = _compose(words)
     config = _over_saved(folder / CONFIG, given, overrides)
     config.out = given.out
     return validate(config)
 
 
-def _compose(words: Sequence[str]) -> DictConfig:
+def _compose(words: Sequence[str], sweeping: bool) -> tuple[list[Override], DictConfig]:
+    words = quote_values(words)
+    overrides = parse(words)
+    for override in overrides:
+        _check_names(override, sweeping)
     try:
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-            return hydra.compose("config", list(words))
+            return overrides, hydra.compose("config", words)
     except HydraException as error:
         raise TwopflError(f"{_first_line(error)}. See docs/configuration.md.") from error
 
@@ -86,21 +83,23 @@ def quote_values(words: Sequence[str]) -> list[str]:
 
     A comma still sweeps over paths.
     """
-    quoted = []
+    safe = []
     for word in words:
         key, _, value = word.partition("=")
         if key in _PATH_KEYS and value not in ("", "null") and value[0] not in "'\"":
             word = f"{key}={_quote_each(value)}"
         elif key == "dataset.classes" and (bare := re.fullmatch(r"""\[([^]'"]+)]""", value)):
             word = f"{key}=[{_quote_each(bare[1], str.strip)}]"
-        quoted.append(word)
-    return quoted
+        safe.append(word)
+    return safe
 
 
 def _quote_each(values: str, tidy: Callable[[str], str] = str) -> str:
-    return ",".join(
-        QuotedString(tidy(one), Quote.single).with_quotes() for one in values.split(",")
-    )
+    return ",".join(quoted(tidy(one)) for one in values.split(","))
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
 
 
 def parse(words: Sequence[str]) -> list[Override]:
@@ -125,7 +124,7 @@ def validate(config: DictConfig) -> Settings:
         raise TwopflError(_explain(error.errors()[0])) from error
 
 
-def _check_names(override: Override) -> None:
+def _check_names(override: Override, sweeping: bool) -> None:
     key = override.key_or_group
     if override.is_sweep_override():
         raise TwopflError(
@@ -134,10 +133,10 @@ def _check_names(override: Override) -> None:
         )
     if key.startswith(("rounds.", "threshold.range.", "dataset.classes.")):
         raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
+    if not sweeping and key.startswith(("experiment", "hydra.", "hydra/")):
+        raise TwopflError(f"{key} is for a sweep. Add -m.")
     if key.startswith(("hydra.", "hydra/", "model.arguments.")):
         return
-    if key == "experiment":
-        raise TwopflError("An experiment is a sweep. Add -m.")
     if (CONF_DIR / key).is_dir():
         options = sorted(path.stem for path in (CONF_DIR / key).glob("[!_]*.yaml"))
         if override.value() not in options:

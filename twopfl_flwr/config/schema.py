@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import check_device
 from twopfl_flwr.names import identity
 
 MAX_CLIENTS = 10_000
@@ -29,6 +30,10 @@ Distortion = Annotated[float, Field(ge=0, le=0.5)]
 Span = tuple[Fraction, Fraction]
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
+
+
+def client_type(labelled: int, unlabelled: int) -> ClientType:
+    return "III" if not labelled else "II" if unlabelled else "I"
 
 
 def user_path(text: str) -> Path:
@@ -250,22 +255,13 @@ class Settings(Frozen):
     tensorboard: bool
     engine: Literal["local", "simulation", "deployment"]
     deployment: str
-    device: str
+    device: Annotated[str, AfterValidator(check_device)]
     workers: PositiveCount | None
     threads: Annotated[PositiveCount, Field(le=1024)]
     timeout: PositiveAmount
     quorum: PositiveCount | None
     grace: Amount
     wait: PositiveAmount
-
-    @field_validator("device")
-    @classmethod
-    def _check_device(cls, device: str) -> str:
-        if device not in ("auto", "cpu", "cuda") and not (
-            device.startswith("cuda:") and device[5:].isdecimal()
-        ):
-            raise ValueError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.")
-        return device
 
     @model_validator(mode="after")
     def _check(self) -> Self:

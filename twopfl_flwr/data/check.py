@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.schema import MAX_CLASSES
+from twopfl_flwr.config.schema import MAX_CLASSES, client_type
 from twopfl_flwr.data import cache, files
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.images import UNLABELLED, Dataset
@@ -82,7 +82,7 @@ def describe(findings: Findings) -> Iterator[str]:
 
 
 def _type_line(labelled: int, images: int) -> str:
-    kind = "III" if not labelled else "II" if labelled < images else "I"
+    kind = client_type(labelled, images - labelled)
     return f"Type {kind}: {labelled:,} of {images:,} training images have a label"
 
 

@@ -16,9 +16,18 @@ log = logging.getLogger(__name__)
 
 
 def load_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    """Read the data afresh. Under dataset=sites, this returns the server's part of it."""
+    """Read the data afresh."""
+    forget_data()
+    return server_data(settings, search)
+
+
+def forget_data() -> None:
     cached_dataset.cache_clear()
     cached_sites.cache_clear()
+
+
+def server_data(settings: DatasetSettings, search: bool) -> Dataset:
+    """All of it or, under dataset=sites, the part that is no site's."""
     if settings.source == "sites":
         return cached_sites(settings).server
     return cached_dataset(settings, search)

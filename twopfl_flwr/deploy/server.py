@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import tomli_w
 from filelock import FileLock
 
 from twopfl_flwr.deploy import proxy
@@ -33,13 +34,9 @@ def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Comma
     nginx = proxy.command(folder, listen, port)
     folder.note_port(port)
     # With FLWR_HOME set to the folder above, `flwr` itself reaches this server.
-    connection = (
-        f'[superlink]\ndefault = "twopfl"\n\n[superlink.twopfl]\naddress = "127.0.0.1:{port}"\n'
-    )
-    write_whole(
-        folder.state / "flower/config.toml",
-        f"{connection}root-certificates = '{folder.authority}'\n".encode(),
-    )
+    connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(folder.authority)}
+    config = {"superlink": {"default": "twopfl", "twopfl": connection}}
+    write_whole(folder.state / "flower/config.toml", tomli_w.dumps(config).encode())
     return superlink, nginx
 
 
@@ -76,15 +73,15 @@ def register(folder: ServerFolder, control: Control) -> None:
 @contextmanager
 def reach(folder: ServerFolder) -> Iterator[Control]:
     folder.address()
-    try:
-        with _connect(folder) as control:
+    with ExitStack() as stack:
+        try:
+            control = stack.enter_context(_connect(folder))
             control.nodes()
-    except Unreachable as error:
-        state = "has not finished starting" if is_running(folder.state) else "is not running"
-        raise Unreachable(
-            f"The server {state}. Start it with `twopfl deploy server {folder.path}`."
-        ) from error
-    with _connect(folder) as control:
+        except Unreachable as error:
+            state = "has not finished starting" if is_running(folder.state) else "is not running"
+            raise Unreachable(
+                f"The server {state}. Start it with `twopfl deploy server {folder.path}`."
+            ) from error
         yield control
 
 

@@ -6,8 +6,8 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 
 
-def launch(settings: Settings) -> Path:
-    """Returns the folder of the finished run."""
+def launch(settings: Settings, reread: bool = True) -> Path:
+    """Returns the finished run's folder. A sweep's jobs do not `reread` the data that they share."""
     settings = with_absolute_paths(settings)
     if settings.dataset.source == "sites" and settings.engine == "deployment":
         settings.dataset.declared()
@@ -21,7 +21,7 @@ def launch(settings: Settings) -> Path:
     if settings.engine == "local":
         from twopfl_flwr.engine.local import run_locally
 
-        run_locally(settings)
+        run_locally(settings, reread)
     else:
         from twopfl_flwr.engine import remote
 

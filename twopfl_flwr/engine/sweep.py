@@ -3,117 +3,135 @@
 import hashlib
 import os
 import re
+import secrets
+import shutil
 import sys
 import time
+import traceback
 from collections.abc import Sequence
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import hydra
-import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override, Quote, QuotedString
 from omegaconf import DictConfig
 
-from twopfl_flwr.config.compose import CONF_DIR, compose, parse, quote_values, validate
-from twopfl_flwr.config.schema import OPERATIONAL, Settings, user_path
+from twopfl_flwr.config import saved
+from twopfl_flwr.config.compose import CONF_DIR, quoted, validate
+from twopfl_flwr.config.grids import Grids, key_of, plan
+from twopfl_flwr.config.schema import Frozen, Settings, user_path
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.layout import RESULT
+from twopfl_flwr.host import cores
+from twopfl_flwr.layout import LOG, RESULT
+from twopfl_flwr.outcomes import read_result
+from twopfl_flwr.run.folder import with_absolute_paths
+from twopfl_flwr.storage import explained, write_whole
+
+
+class _Outcome(Frozen):
+    """How a job ended. It travels as a file, because the job may have run on another machine."""
+
+    label: str
+    val_accuracy: float | None = None
+    error: str | None = None
 
 
 def sweep(words: Sequence[str]) -> None:
-    grids = [quote_values(grid) for grid in _expand_experiment(words)]
-    checked = [_check_choices(parse(grid)) for grid in grids]
-    out = checked[0].out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep"
-    parent = user_path(out).absolute()
-    succeeded = [_run_grid(parent, grid) for grid in grids]
-    if checked[0].report and any(parent.glob(f"*/{RESULT}")):
+    grids = plan(words)
+    parent = user_path(grids.first.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep").absolute()
+    ledger = parent / ".hydra" / f"outcomes-{secrets.token_hex(4)}"
+    with explained(parent):
+        ledger.mkdir(parents=True)
+    try:
+        problems = [_run_grid(parent, ledger, grids, grid) for grid in grids.words]
+        outcomes = [_Outcome.model_validate_json(p.read_bytes()) for p in sorted(ledger.iterdir())]
+    finally:
+        shutil.rmtree(ledger, ignore_errors=True)
+
+    if grids.first.report and any(parent.glob(f"*/{RESULT}")):
         from twopfl_flwr.report.write import write_report
 
         written = write_report(parent)
         print("", *written.problems, written.answer, written.path, sep="\n", flush=True)
-    if not all(succeeded):
+    if grids.searching and (scored := [one for one in outcomes if not one.error]):
+        best = max(scored, key=lambda one: one.val_accuracy or 0)
+        print(f"\nBest validation accuracy, {best.val_accuracy:.2%}: {best.label}", flush=True)
+    failures = [f"{one.label}: {one.error}" for one in outcomes if one.error]
+    if failures := failures + list(filter(None, problems)):
         raise TwopflError(
-            "Some jobs failed; each is named above. Run the sweep again to retry only those."
+            "\n  ".join(["Some jobs failed. Run the sweep again to retry only those.", *failures])
         )
 
 
-def _expand_experiment(words: Sequence[str]) -> list[list[str]]:
-    """An experiment is a list of grids. The user's words replace theirs of the same key."""
-    own = [word for word in words if not word.startswith("experiment=")]
-    if not (names := [word.partition("=")[2] for word in words if word not in own]):
-        return [own]
-    paths = {path.stem: path for path in sorted((CONF_DIR / "experiment").glob("*.yaml"))}
-    if names[-1] not in paths:
-        raise TwopflError(f"Unknown experiment {names[-1]!r}. Choose from: {', '.join(paths)}.")
-    keys = {word.partition("=")[0] for word in own}
-    return [
-        [word for word in grid.split() if word.partition("=")[0] not in keys] + own
-        for grid in yaml.safe_load(paths[names[-1]].read_bytes())
-    ]
+def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str | None:
+    """Returns what stopped Hydra or its plug-in, if anything did."""
 
-
-def _run_grid(parent: Path, words: list[str]) -> bool:
-    """Whether every job succeeded."""
-    swept = {override.key_or_group for override in parse(words) if override.is_sweep_override()}
-    scratch = QuotedString(str(parent / ".hydra"), Quote.single).with_quotes()
-
-    def task(config: DictConfig) -> None:
-        _run_job(parent, swept, config)
+    def task(config: DictConfig) -> float | None:
+        outcome = _run_job(parent, grids, config)
+        write_whole(ledger / f"{time.time_ns()}-{os.getpid()}", outcome.model_dump_json().encode())
+        return outcome.val_accuracy
 
     # Hydra's plug-ins are reached only through hydra.main, which reads the command line.
-    sys.argv[1:] = ["-m", f"hydra.sweep.dir={scratch}", *words]
+    sys.argv[1:] = ["-m", f"hydra.sweep.dir={quoted(str(ledger.parent))}", *words]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand failures to us, in place of a traceback.
     try:
         hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
-    except _JobFailed:
-        return False
-    return True
+    except Exception as error:  # Such as a worker killed for its memory, or no Slurm.
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
-class _JobFailed(Exception):
-    pass
-
-
-def _check_choices(overrides: list[Override]) -> Settings:
-    """Try each swept value once, so that a slip in the last does not surface hours later."""
-    if any(one.key_or_group == "out" and one.is_sweep_override() for one in overrides):
-        raise TwopflError("With -m, out= is the parent of all the runs. Give it one value.")
-    choices = [
-        [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
-        if override.is_sweep_override()
-        else [str(override.input_line)]
-        for override in overrides
-    ]
-    first = [words[0] for words in choices]
-    for position, words in enumerate(choices):
-        for word in words[1:]:
-            compose([*first[:position], word, *first[position + 1 :]])
-    return compose(first)
-
-
-def _run_job(parent: Path, swept: set[str], config: DictConfig) -> None:
-    words = HydraConfig.get().overrides.task
-    label = " ".join(word for word in words if word.partition("=")[0].lstrip("+") in swept)
+def _run_job(parent: Path, grids: Grids, config: DictConfig) -> _Outcome:
+    own = HydraConfig.get()
+    label = " ".join(word for word in own.overrides.task if key_of(word) in grids.swept)
     try:
-        run_once(parent, label, validate(config))
+        settings = validate(config)
+        if jobs := own.launcher.get("n_jobs"):
+            settings = _sharing_cores(settings, jobs)
+        side_by_side = own.runtime.choices["hydra/launcher"] != "basic"
+        result = read_result(run_once(parent, label, settings, to_file=side_by_side))
+        if grids.searching and result.val_accuracy is None:
+            raise TwopflError(
+                "It has too few labels for a validation split. Add one, or label more."
+            )
+        return _Outcome(label=label, val_accuracy=result.val_accuracy)
     except TwopflError as error:
         print(f"Error in {label}: {error}", file=sys.stderr, flush=True)
-        raise _JobFailed from error
+        return _Outcome(label=label, error=str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return _Outcome(label=label, error=repr(error))
 
 
-def run_once(parent: Path, label: str, settings: Settings) -> Path:
+def _sharing_cores(settings: Settings, jobs: int) -> Settings:
+    """joblib counts a negative number of jobs back from the number of cores."""
+    jobs = jobs if jobs > 0 else max(1, cores() + 1 + jobs)
+    return settings.but(workers=settings.workers or max(1, cores() // (jobs * settings.threads)))
+
+
+def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False) -> Path:
     """Run a job in a folder of its own under `parent`, or as much of it as is not yet done."""
-    print(f"\n{label}", flush=True)
-    folder = parent / _folder_name(label, settings)
+    folder = _folder(parent, label, settings)
     if (folder / RESULT).exists():
         print(f"Already finished: {folder}", flush=True)
         return folder
-    launch(settings.but(out=str(folder), resume=True))
+    with ExitStack() as stack:
+        if to_file:
+            with explained(folder):
+                folder.mkdir(exist_ok=True)
+                log = stack.enter_context((folder / LOG).open("a", encoding="utf-8"))
+            stack.enter_context(redirect_stdout(log))
+        print(f"\n{label}", flush=True)
+        launch(settings.but(out=str(folder), resume=True), reread=False)
+    if to_file:
+        print(f"Finished: {folder}", flush=True)
     return folder
 
 
-def _folder_name(label: str, settings: Settings) -> str:
-    digest = hashlib.sha256(settings.model_dump_json(exclude=set(OPERATIONAL)).encode()).hexdigest()
+def _folder(parent: Path, label: str, settings: Settings) -> Path:
+    """The digest alone identifies a job, as its label depends on what else is swept."""
+    identity = repr(saved.identity(with_absolute_paths(settings)))
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     readable = re.sub(r"[^\w.=+-]+", "_", label)[:150]
-    return f"{readable}-{digest[:8]}".lstrip("-")
+    return next(parent.glob(f"*{digest}"), parent / f"{readable}-{digest}".lstrip("-"))

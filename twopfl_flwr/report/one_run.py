@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import PowerNorm
 
-from twopfl_flwr.outcomes import RoundResult, RunResult
+from twopfl_flwr.outcomes import RoundResult, RunResult, percent
 from twopfl_flwr.report import drawing
 from twopfl_flwr.report.drawing import Plot
 from twopfl_flwr.report.page import Page
@@ -78,7 +78,7 @@ def _of_result(result: RunResult) -> Iterator[Plot | Table]:
         "By phase, in %",
         ["Phase", "Rounds", "Accuracy", "φ", "LDR", "Pseudo-label ratio", "Pseudo-label accuracy"],
         [
-            [p.name, str(p.rounds), *(_percent(getattr(p, m)) for m in measures)]
+            [p.name, str(p.rounds), *(percent(getattr(p, m)) for m in measures)]
             for p in result.phases
         ],
     )
@@ -87,7 +87,7 @@ def _of_result(result: RunResult) -> Iterator[Plot | Table]:
         "scores",
         "The final model, in %",
         ["Accuracy", "Balanced accuracy", "Macro F1", "AUC", "Calibration error"],
-        [[_percent(share) for share in (result.accuracy, *scores)]],
+        [[percent(share) for share in (result.accuracy, *scores)]],
     )
 
     held = np.array([[*site.labels_by_class, site.unlabelled] for site in result.sites])
@@ -171,7 +171,3 @@ def _heat_map(
                 color=colour,
                 size=8,
             )
-
-
-def _percent(share: float | None) -> str:
-    return "–" if share is None else f"{100 * share:.2f}"

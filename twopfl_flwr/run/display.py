@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from twopfl_flwr.errors import listing
-from twopfl_flwr.outcomes import RoundResult, RunResult
+from twopfl_flwr.outcomes import RoundResult, RunResult, percent
 
 log = logging.getLogger(__name__)
 ShowRound = Callable[[RoundResult], None]
@@ -45,7 +45,7 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
         line = (
             f"{record.phase}  round {record.round}/{record.rounds}  "
-            f"accuracy {_percent(record.accuracy)}%  {labelling}{minutes}:{seconds:02} left"
+            f"accuracy {percent(record.accuracy)}%  {labelling}{minutes}:{seconds:02} left"
         )
         if record.missing:
             line += f"  without {listing(record.missing)}"
@@ -66,11 +66,11 @@ def show_result(result: RunResult, by_site: bool) -> None:
     for phase in result.phases:
         table.add_column(Text(phase.name), justify="right")
     phases = result.phases
-    table.add_row("Accuracy %", *(_percent(phase.accuracy) for phase in phases))
-    table.add_row("LDR %", *(_percent(phase.ldr) for phase in phases))
+    table.add_row("Accuracy %", *(percent(phase.accuracy) for phase in phases))
+    table.add_row("LDR %", *(percent(phase.ldr) for phase in phases))
     if any(phase.threshold is not None for phase in phases):
-        table.add_row("Pseudo-labelled %", *(_percent(p.pseudo_label_ratio) for p in phases))
-        table.add_row("  of which right %", *(_percent(p.pseudo_label_accuracy) for p in phases))
+        table.add_row("Pseudo-labelled %", *(percent(p.pseudo_label_ratio) for p in phases))
+        table.add_row("  of which right %", *(percent(p.pseudo_label_accuracy) for p in phases))
         table.add_row("φ", *(f"{phase.threshold:.2f}" for phase in phases))
     table.add_row("Rounds", *(str(phase.rounds) for phase in phases))
     Console().print(table)
@@ -99,10 +99,6 @@ def _show_sites(result: RunResult) -> None:
     for site in result.sites:
         counts = (sum(site.labels_by_class), site.unlabelled, site.scored_on)
         table.add_row(
-            Text(site.name), site.type, *(f"{n:,}" for n in counts), _percent(site.accuracy)
+            Text(site.name), site.type, *(f"{n:,}" for n in counts), percent(site.accuracy)
         )
     Console().print(table)
-
-
-def _percent(share: float | None) -> str:
-    return "–" if share is None else f"{100 * share:.2f}"

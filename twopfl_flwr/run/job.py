@@ -13,14 +13,13 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.console import show_log
 from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.data.sites import read_server
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CHECKPOINT
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.messages import to_record
-from twopfl_flwr.outcomes import RunResult
 from twopfl_flwr.run import board, checkpoint, display
 from twopfl_flwr.run.checkpoint import Checkpoint
 from twopfl_flwr.run.folder import RunFolder, new_name, resume_hint
@@ -36,11 +35,11 @@ from twopfl_flwr.strategy.twopfl import TwoPFL
 log = logging.getLogger(__name__)
 
 
-def run_job(grid: Grid, settings: Settings, register: Register = dict) -> RunResult:
+def run_job(grid: Grid, settings: Settings, register: Register = dict) -> None:
     show_log()
     folder = RunFolder(settings)
     try:
-        return _run(grid, settings, folder, register)
+        _run(grid, settings, folder, register)
     except (TwopflError, KeyboardInterrupt):
         if folder.is_claimed:
             log.info("%s", resume_hint(settings))
@@ -49,7 +48,7 @@ def run_job(grid: Grid, settings: Settings, register: Register = dict) -> RunRes
         folder.release()
 
 
-def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) -> RunResult:
+def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) -> None:
     started, deployed = time.perf_counter(), settings.engine == "deployment"
     devices.prepare_thread(settings.threads)
     device = devices.select_devices(settings.device)[0]
@@ -106,7 +105,6 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
 
         write_report(folder.path)
     log.info("Saved in %s", folder.path)
-    return result
 
 
 def _load(settings: Settings) -> Dataset:
@@ -114,7 +112,7 @@ def _load(settings: Settings) -> Dataset:
     if settings.engine == "deployment" and settings.dataset.is_own:
         dataset = read_server(settings.dataset)
     else:
-        dataset = load_dataset(settings.dataset, settings.search)
+        dataset = server_data(settings.dataset, settings.search)
     if settings.class_shares and len(settings.class_shares) != len(dataset.classes):
         raise TwopflError(
             f"class_shares has {len(settings.class_shares)} numbers. Give one for each class: "
