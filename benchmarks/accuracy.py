@@ -52,11 +52,12 @@ ABLATIONS = [
     "recipe.strong=0",
     "recipe.adjust_logits=false",
     "recipe.balance=0",
+    "recipe.weighting=images",
+    "recipe.class_bias=false",
     "recipe.label_share=0",
     "recipe.labelling.neighbours=0",
     "recipe.labelling.fit_shares=false",
     "recipe.labelling.anchor=false",
-    "recipe.labelling.correct_bias=false",
     "recipe.labelling.temperature=0",
     *(f"threshold.schedule=fixed threshold.value={phi}" for phi in (0.5, 0.7, 0.9)),
 ]

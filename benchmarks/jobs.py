@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import measure, print_table, spread, twopfl
+from benchmarks.harness import Measurement, measure, print_table, spread, twopfl
 from benchmarks.offline import BIN
 
 ACTIVITIES = ["training", "pseudo_labelling", "evaluation", "scoring"]
@@ -82,26 +82,28 @@ def scale(root: Path, scratch: Path, gpu: bool) -> None:
 
 
 def memory(scratch: Path) -> None:
-    """The largest promised folders. Files are links to a few, which spares the disk alone."""
-    rng, rows = np.random.default_rng(0), []
+    """The largest promised folders, and small ones that show what the model itself needs."""
+    rows = []
     for count, side in ((200_000, 64), (20_000, 224)):
-        folder = scratch / f"many-{side}"
-        for number in range(count):
-            path = (
-                folder
-                / (f"class-{number % 2}" if number < 1000 else "unlabelled")
-                / f"{number}.bmp"
-            )
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if number < 50:
-                Image.fromarray(rng.integers(256, size=(side, side, 3), dtype="u1")).save(path)
-            else:
-                path.hardlink_to(folder / f"class-{number % 2}/{number % 50}.bmp")
-        words = f"dataset=files dataset.root={folder} dataset.size={side} rounds=[1,1,0]"
-        words += f" recipe.min_steps=1 recipe.max_steps=1 out={folder}-run"
-        job = measure([BIN / "twopfl", "run", *words.split()], TWOPFL_CACHE=f"{folder}-cache")
-        rows.append([f"{count:,} of {side}×{side}", f"{job.peak_mb:,.0f}"])
-    print_table(["Colour images", "Peak MB"], rows)
+        small, large = (_peak(scratch / f"many-{n}-{side}", n, side) for n in (600, count))
+        cells = (small.peak_mb, large.peak_mb, large.peak_mb - small.peak_mb, large.seconds)
+        rows.append([f"{count:,} of {side}×{side}", *(f"{cell:,.0f}" for cell in cells)])
+    print_table(["Colour images", "Peak MB with 600", "Peak MB", "Difference", "Seconds"], rows)
+
+
+def _peak(folder: Path, count: int, side: int) -> Measurement:
+    """Files are links to a few, which spares the disk alone."""
+    rng = np.random.default_rng(0)
+    for number in range(count):
+        path = folder / (f"class-{number % 2}" if number < 300 else "unlabelled") / f"{number}.bmp"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if number < 50:
+            Image.fromarray(rng.integers(256, size=(side, side, 3), dtype="u1")).save(path)
+        else:
+            path.hardlink_to(folder / f"class-{number % 2}/{number % 50}.bmp")
+    words = f"dataset=files dataset.root={folder} dataset.size={side} rounds=[1,1,0]"
+    words += f" recipe.min_steps=2 recipe.max_steps=2 out={folder}-run"
+    return measure([BIN / "twopfl", "run", *words.split()], TWOPFL_CACHE=f"{folder}-cache")
 
 
 def answers(repeats: int) -> None:

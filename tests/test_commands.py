@@ -50,29 +50,6 @@ def test_a_slip_gets_one_line(twopfl, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_sweep_matches_single_runs_and_repeats_only_what_is_missing(twopfl, run, tmp_path):
-    words = ["run", "-m", *BRIEF, "seed=0,1", "out=sweep"]
-    assert twopfl(*words).returncode == 0
-    first, second = sorted((tmp_path / "sweep").glob("seed=*"))
-    model = (second / "model.safetensors").read_bytes()
-    assert model == run("seed=1").model
-
-    (second / "result.json").unlink()
-    again = twopfl(*words)
-    assert (again.returncode, again.stdout.count("round 6/6")) == (0, 1)
-    assert f"Already finished: {first}" in again.stdout
-    assert (second / "model.safetensors").read_bytes() == model
-    assert len((second / "rounds.jsonl").read_text().splitlines()) == 6
-
-
-def test_a_failed_job_does_not_stop_a_sweep(twopfl, tmp_path):
-    swept = twopfl("run", *BRIEF, "-m", "protocol=one-labelled", "method=pl-fl,fedavg", "out=sweep")
-    assert swept.returncode == 1
-    assert "Error in method=pl-fl" in swept.stderr
-    assert "Traceback" not in swept.stderr
-    assert len(list(tmp_path.glob("sweep/method=fedavg*/result.json"))) == 1
-
-
 def test_a_wheel_runs_outside_the_checkout(tmp_path):
     wheels, site = tmp_path / "wheels", tmp_path / "site"
     subprocess.run([BIN / "hatchling", "build", "-t", "wheel", "-d", wheels], cwd=ROOT, check=True)

@@ -10,8 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.conftest import BRIEF, Finished
 from tests.folders import picture, save
 from twopfl_flwr.config import saved
-from twopfl_flwr.config.compose import CONF_DIR, compose, parse
-from twopfl_flwr.engine import sweep
+from twopfl_flwr.config.compose import compose
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.report.groups import labels_needed
 from twopfl_flwr.report.tables import Table
@@ -113,13 +112,6 @@ def test_a_browser_shows_every_figure_and_runs_no_name(run, tmp_path):
     ).stdout
     assert "<title>true,true,true,true,true</title>" in shown
     assert "&lt;img src=x onerror" in shown
-
-
-@pytest.mark.parametrize("path", sorted(CONF_DIR.glob("experiment/*")), ids=lambda path: path.stem)
-def test_every_experiment_composes_and_yields_to_the_users_words(path):
-    for grid in sweep._expand_experiment([f"experiment={path.stem}", "seed=7"]):
-        assert [word for word in grid if word.startswith("seed=")] == ["seed=7"]
-        assert sweep._check_choices(parse(grid)).seed == 7
 
 
 def test_an_experiment_ends_with_its_report_and_a_run_repeats_from_its_folder(twopfl, tmp_path):

@@ -263,7 +263,7 @@ def test_the_server_cannot_choose_a_path_on_a_site(federation, tmp_path, monkeyp
     class_folders(elsewhere / "north", count=33)
     job = federation.run(f"dataset.root={elsewhere}", "rounds=[1,0,0]")
     assert job.result.sites[1].labels_by_class == [20, 20, 20]
-    task = Task(settings=compose([]), round=1).model_dump()
+    task = Task(settings=compose([]), round=1, labels_by_class=[]).model_dump()
     for name in ("../up", "/tmp/x", ".hidden", "a\n"):
         with pytest.raises(ValueError, match="keep_as"):
             Task.model_validate(task | {"keep_as": name})

@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.local_grid import LocalGrid
-from twopfl_flwr.strategy.anchors import Counts, estimate_shares, update_counts
+from twopfl_flwr.messages import Profile
+from twopfl_flwr.strategy.anchors import estimate_shares, next_anchors
 from twopfl_flwr.strategy.averaging import Average, label_worth
+from twopfl_flwr.strategy.bias import corrected
+from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
 from twopfl_flwr.strategy.plan import plan_rounds
 from twopfl_flwr.strategy.steering import Course, Steering
@@ -151,31 +154,45 @@ def test_patience_ends_a_phase_that_has_levelled_off():
     assert steer(accuracies, "rounds=[9,9,2]", "patience=2")[1] == [0] * 5 + [1] * 6 + [2] * 2
 
 
-def counted(*words, predicted=(290, 110), labels=(29, 11), rounds=1):
-    tally, counts = Tally(2), Counts()
+def counted(*words, rounds=1):
+    tally, anchors = Tally(2), {}
     for name, totals in (("a", [[80, 10], [10, 0]]), ("b", [[0, 200], [100, 0]])):
         tally.confidence[name] = totals
         tally.unlabelled_confidence[:, :2] += totals
-    tally.predicted += predicted
+    tally.predicted += [290, 110]
     for _ in range(rounds):
-        update_counts(counts, compose(words), tally, list(labels))
-    return counts
+        anchors = next_anchors(anchors, compose(words), tally, [29, 11])
+    return anchors
 
 
 def test_anchors_follow_the_counts_or_else_the_shares_given():
-    assert counted(rounds=2).by_client == {"a": [90, 10], "b": [200, 100]}
-    assert counted("recipe=poster") == Counts()
-    table = np.array(list(counted("class_shares=[1,3]", rounds=2).by_client.values()))
+    assert counted(rounds=2) == {"a": [90, 10], "b": [200, 100]}
+    assert counted("recipe=poster") == {}
+    table = np.array(list(counted("class_shares=[1,3]", rounds=2).values()))
     assert table.sum(0) == pytest.approx([100, 300])
     assert table.sum(1) == pytest.approx([100, 300])
     assert table[0, 0] / 100 > table[1, 0] / 300
 
 
 def test_the_bias_rises_for_a_class_that_the_model_gives_too_seldom():
-    assert counted(rounds=3).bias == pytest.approx([0, 0], abs=0.03)
-    once, twice = (counted(predicted=(390, 10), rounds=n).bias for n in (1, 2))
-    assert twice[0] < once[0] < 0 < once[1] < twice[1]
-    assert counted("recipe.labelling.correct_bias=false", predicted=(390, 10)).bias is None
+    tally = Tally(3)
+    assert corrected(None, tally) is None
+    tally.balance += [[100, 100, 0], [150, 40, 10]]
+    once = corrected(None, tally)
+    twice = corrected(once, tally)
+    assert twice[0] < once[0] < once[2] == 0 < once[1] < twice[1]
+
+
+def test_the_only_holder_of_a_class_has_the_say_of_a_class():
+    fields = {"held_out": 0, "unlabelled": 0, "scored_on": 0, "validated_on": 0, "channels": 1}
+    large = Profile(name="large", labels_by_class=[5000, 5000, 0], **fields)
+    small = Profile(name="small", labels_by_class=[0, 0, 100], **fields)
+    for words, expected in (([], 1 / 3), (["recipe.weighting=images"], 1 / 101)):
+        census = Census(compose(words), [large, small])
+        masses = [census.label_mass(client) * client.labelled for client in (large, small)]
+        assert masses[1] / sum(masses) == pytest.approx(expected, rel=0.01)
+    assert census.has_most_of_every_class(without=[])
+    assert not census.has_most_of_every_class(without=["small"])
 
 
 def test_labels_correct_the_class_shares_only_if_they_look_like_a_fair_sample():

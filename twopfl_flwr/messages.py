@@ -24,6 +24,7 @@ Weights = NDArray[np.float32]
 CONFIDENCE_BINS = 20
 Histogram = list[list[Count]]
 Confusion = list[list[Count]]  # Images by true class, then by predicted class.
+BALANCE_UNITS = 100  # What all the labels of a class weigh together in a `Balance`.
 # One folder name that is not hidden, as the server must not choose a path on a site.
 RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
 
@@ -99,7 +100,6 @@ class Profile(Body):
 class Training(Frozen):
     steps: PositiveCount | None  # None leaves it to the client, by how much it has to train on.
     learning_rates: tuple[Amount, Amount]  # At the first step and after the last.
-    label_frequency: list[Amount]  # Each class's labels in the federation, over the mean class's.
     label_worth: Amount  # How many pseudo-labelled images one true label weighs.
     thresholds: list[Fraction] | None  # φ for each class; None means true labels only.
 
@@ -108,11 +108,12 @@ class Task(Request):
     """Sent with the global model: report on it and, if `training` is set, train it."""
 
     round: PositiveCount
+    labels_by_class: list[Count]  # In the whole federation.
+    balance: bool = False  # Asks for a `Balance`.
     # The model has not seen the held-out labels, so they can judge it.
     validate_model: bool = False
     hold_out: bool = False  # Keep them out of this round's training too.
     anchor: list[Amount] | None = None  # The class totals that its pseudo-labels should stay near.
-    class_shares: list[Fraction] | None = None  # Of all unlabelled images, as estimated.
     survey: list[Fraction] | None = None  # Count what the model would accept at these φ.
     training: Training | None = None
     # "accuracy" asks for a confusion matrix; "all", also for what AUC and calibration need.
@@ -137,6 +138,13 @@ class Validation(Frozen):
     correct: Count
     labelled: Histogram
     labelled_correctly: Histogram
+
+
+class Balance(Frozen):
+    """By class, the weight of a site's labels, and the weight that the model gives the class."""
+
+    due: list[Count]
+    given: list[Count]
 
 
 class Update(Frozen):
@@ -167,6 +175,7 @@ class Report(Body):
 
     update: Update | None = None
     validation: Validation | None = None
+    balance: Balance | None = None
     confidence: Histogram | None = None  # Of its pseudo-labels, which draw on its class mix.
     predicted: list[Count] | None = None  # The classes that the model gives them by itself.
     pseudo_labels: Acceptance | None = None

@@ -14,9 +14,10 @@ strong: 0
 adjust_logits: false
 balance: 0
 weighting: type
+class_bias: false
 label_share: 0
 alternate_from: null
 hold_out: 0
 back_off: false
 schedule: linear
-labelling: {neighbours: 0, fit_shares: false, anchor: false, correct_bias: false, temperature: 0}
+labelling: {neighbours: 0, fit_shares: false, anchor: false, temperature: 0}

@@ -12,10 +12,11 @@ augment: true
 strong: 0.5
 adjust_logits: true
 balance: 0.5
-weighting: images
+weighting: classes
+class_bias: true
 label_share: 0.5
 alternate_from: 2000
 hold_out: 0.1
 back_off: true
 schedule: tuned
-labelling: {neighbours: 10, fit_shares: true, anchor: true, correct_bias: true, temperature: 0.5}
+labelling: {neighbours: 10, fit_shares: true, anchor: true, temperature: 0.5}

@@ -9,12 +9,13 @@ from pathlib import Path
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import LIST_NAME
-from twopfl_flwr.data.sheets import GUESS_COLUMNS, LIST_COLUMNS, as_csv
+from twopfl_flwr.data.sheets import LIST_COLUMNS, as_csv
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.advice import advise
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.storage import write_whole
+from twopfl_flwr.use.predictions import Predictions
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,10 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
     images, classes = site.unlabelled, site.data.classes
     if not len(images):
         return
-    advice, files = (
-        advise(network, images, settings.recipe.labelling, settings.seed),
-        images.names(),
-    )
-    guesses = [classes[guess] for guess in advice.guesses]
-    rows = zip(files, guesses, (f"{share:.4f}" for share in advice.confidences), strict=True)
-    write_whole(folder / SUGGESTIONS, as_csv(GUESS_COLUMNS, rows))
+    advice = advise(network, images, settings.recipe.labelling, settings.seed)
+    suggestions = Predictions(images.names(), classes, advice.probabilities)
+    write_whole(folder / SUGGESTIONS, suggestions.as_csv())
+    files, guesses = suggestions.files, suggestions.labels
 
     # Beside the images, the next run finds it by itself.
     home = site.data.folder or folder

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from twopfl_flwr.client.balance import measure_balance
 from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.data.images import Integers, Labelled
 from twopfl_flwr.learning import labelling, scoring
@@ -39,7 +40,14 @@ def perform(
     settings, network, clock = task.settings, trainer.network, Stopwatch()
     network.load(weights)
     held_out = site.held_out(settings.recipe.hold_out)
+    holding = task.hold_out or site.data.test is None
+    withheld = site.with_their_groups(held_out) if holding else held_out[:0]
+    true = np.setdiff1d(np.arange(len(site.labels)), withheld)
     with clock.timing("evaluation"):
+        balance = None
+        if task.balance:
+            rng = generator(settings.seed, "balance", site.name, task.round)
+            balance = measure_balance(network, site, true, task.labels_by_class, rng)
         validation = _validate(task, site, held_out, network) if task.validate_model else None
         exam = site.exam(settings.recipe.hold_out) if task.score else None
         test = _score(network, exam, task.score == "all")
@@ -54,16 +62,13 @@ def perform(
             probabilities = labelling.refine(
                 logits, features, settings.recipe.labelling, task.anchor
             )
-            predicted = labelling.predicted_totals(logits, task.class_shares)
+            predicted = logits.argmax(1).bincount(minlength=site.classes).tolist()
         accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
         _, survey = _accept(probabilities, task.survey, mark)
 
     update = trained = None
     if task.training:
         with clock.timing("training"):
-            holding = task.hold_out or site.data.test is None
-            withheld = site.with_their_groups(held_out) if holding else held_out[:0]
-            true = np.setdiff1d(np.arange(len(site.labels)), withheld)
             accepted = np.setdiff1d(accepted, withheld - len(site.labels))
             if len(true) or len(accepted):
                 lesson = _lesson(task, task.training, site, true, accepted, probabilities)
@@ -72,6 +77,7 @@ def perform(
     report = Report(
         update=update,
         validation=validation,
+        balance=balance,
         confidence=labelling.histogram(probabilities, CONFIDENCE_BINS)
         if len(probabilities)
         else None,
@@ -152,7 +158,8 @@ def _train(task: Task, training: Training, name: str, lesson: Lesson, trainer: T
     # With its own class shares added to the logits, a client need not bend the model toward them.
     shares = emphasis @ lesson.targets
     floor = _PSEUDO_FLOOR if training.thresholds else _TRUE_FLOOR
-    floors = floor * shares.new_tensor(training.label_frequency)
+    labels = shares.new_tensor(task.labels_by_class) + 1
+    floors = floor * labels / labels.mean()
     offsets = (shares + floors).log() if recipe.adjust_logits else torch.zeros_like(shares)
     augmentation = Augmentation(dataset.mirrored, dataset.shift, dataset.warp)
     seed = int(generator(task.settings.seed, "dropout", name, task.round).integers(2**62))

@@ -53,11 +53,9 @@ def key_of(word: str) -> str:
 def _check_installed(words: Sequence[str]) -> None:
     for word in words:
         extra = word.partition("=")[2].partition("_")[0]
-        if word.startswith("hydra/") and extra in _PLUG_INS:
-            if not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{_PLUG_INS[extra]}")):
-                raise TwopflError(
-                    f"{word} needs a plug-in. Install twopfl-flwr with its [{extra}] extra."
-                )
+        module = word.startswith("hydra/") and _PLUG_INS.get(extra)
+        if module and not (find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{module}")):
+            raise TwopflError(f"{word} needs a plug-in. Install twopfl-flwr[{extra}].")
 
 
 def _for_search(words: Sequence[str]) -> list[str]:
@@ -99,7 +97,5 @@ def _choices(override: Override, searching: bool) -> list[str]:
     if not isinstance(interval := override.value(), IntervalSweep):
         return [f"{key}={value}" for value in override.sweep_string_iterator()]
     if not searching:
-        raise TwopflError(
-            f"Only a search can draw {key} from an interval. Add hydra/sweeper=optuna."
-        )
+        raise TwopflError(f"An interval for {key} needs a search. Add hydra/sweeper=optuna.")
     return [f"{key}={end}" for end in (interval.start, interval.end)]

@@ -155,7 +155,6 @@ class Labelling(Frozen):
     neighbours: Count
     fit_shares: bool
     anchor: bool
-    correct_bias: bool
     temperature: Amount
 
 
@@ -174,7 +173,8 @@ class Recipe(Frozen):
     strong: Fraction
     adjust_logits: bool
     balance: Fraction
-    weighting: Literal["type", "images"]
+    weighting: Literal["type", "images", "classes"]
+    class_bias: bool
     label_share: Annotated[float, Field(ge=0, lt=1)]
     alternate_from: Count | None
     hold_out: Distortion

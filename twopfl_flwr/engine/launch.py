@@ -7,7 +7,7 @@ from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 
 
 def launch(settings: Settings, reread: bool = True) -> Path:
-    """Returns the finished run's folder. A sweep's jobs do not `reread` the data that they share."""
+    """Returns the run's folder. A sweep's jobs share their data, so they do not `reread` it."""
     settings = with_absolute_paths(settings)
     if settings.dataset.source == "sites" and settings.engine == "deployment":
         settings.dataset.declared()

@@ -92,9 +92,7 @@ def _run_job(parent: Path, grids: Grids, config: DictConfig) -> _Outcome:
         side_by_side = own.runtime.choices["hydra/launcher"] != "basic"
         result = read_result(run_once(parent, label, settings, to_file=side_by_side))
         if grids.searching and result.val_accuracy is None:
-            raise TwopflError(
-                "It has too few labels for a validation split. Add one, or label more."
-            )
+            raise TwopflError("Too few labels for a validation split. Add one, or label more.")
         return _Outcome(label=label, val_accuracy=result.val_accuracy)
     except TwopflError as error:
         print(f"Error in {label}: {error}", file=sys.stderr, flush=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -18,17 +19,15 @@ _CANDIDATES = 10 * LIST_LENGTH
 
 @dataclass(frozen=True)
 class Advice:
-    guesses: list[int]
-    confidences: list[float]
+    probabilities: NDArray[np.float32]
     label_next: list[int]  # Positions, the most useful first.
 
 
 def advise(network: Network, images: Images, settings: Labelling, seed: int) -> Advice:
     logits, features = network.infer(images)
     probabilities = refine(logits, features, settings, anchor=None)
-    confidences, guesses = probabilities.max(1)
     ranking = rank(logits.softmax(1).cpu(), features.cpu(), generator(seed, "label-next"))
-    return Advice(guesses.tolist(), confidences.tolist(), ranking)
+    return Advice(probabilities.cpu().numpy(), ranking)
 
 
 def rank(probabilities: Tensor, features: Tensor, rng: np.random.Generator) -> list[int]:
@@ -38,7 +37,7 @@ def rank(probabilities: Tensor, features: Tensor, rng: np.random.Generator) -> l
     """
     best, second = probabilities.topk(2).values.T
     doubt, candidates = (1 - best + second).topk(min(_CANDIDATES, len(best)))
-    points = F.normalize(features - features.mean(0))[candidates]
+    points = F.normalize(features[candidates] - features.mean(0))
     distances = np.full(len(points), 2.0)
     appeal = doubt.double().numpy() ** 4 + 1e-30
     order = []

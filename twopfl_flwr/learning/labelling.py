@@ -13,9 +13,8 @@ _NEIGHBOURHOOD = 4096
 _HOPS, _NEIGHBOURS_SAY = 3, 0.7
 # Added to every class total, so that a class is not ruled out on a few images' evidence.
 _PRIOR_COUNT = 20
+_PRIOR_SHARE = 0.1  # Of the mean class, so that a large client does not rule one out either.
 _SHARE_ITERATIONS = 10
-# Below 1, as MixUp leaves a model less sure than it could be.
-_SHARE_POWER = 0.5
 _ANCHOR_ITERATIONS, _STIFFNESS = 30, 2
 
 
@@ -89,15 +88,8 @@ def _class_totals(probabilities: Tensor) -> Tensor:
 
 
 def reweigh(probabilities: Tensor, class_counts: Tensor) -> Tensor:
-    return F.normalize(probabilities * (class_counts + _PRIOR_COUNT), p=1)
-
-
-def predicted_totals(logits: Tensor, class_shares: list[float] | None) -> list[int]:
-    """The model leaves class shares out, so that it is fair to rare classes. Here they go back."""
-    if class_shares:
-        logits = logits + _SHARE_POWER * logits.new_tensor(class_shares).log()
-    totals: list[int] = logits.argmax(1).bincount(minlength=logits.shape[1]).tolist()
-    return totals
+    prior = _PRIOR_COUNT + _PRIOR_SHARE * class_counts.mean()
+    return F.normalize(probabilities * (class_counts + prior), p=1)
 
 
 def accept(probabilities: Tensor, thresholds: list[float]) -> Tensor:

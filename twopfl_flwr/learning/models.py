@@ -1,6 +1,5 @@
 """What a model is to the rest of the package, and how one is built from its settings."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -27,8 +26,8 @@ class Classifier(nn.Module):
         logits: Tensor = self.head(self.body(images))
         return logits if self.training else logits + self.class_bias
 
-    def logits_and_features(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-        features = torch.cat([self.body(batch) for batch in batches])
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.body(images)
         return self.head(features) + self.class_bias, features
 
 
@@ -40,11 +39,7 @@ class _UsersClassifier(Classifier):
     def forward(self, images: Tensor) -> Tensor:
         return super().forward(images.clone(memory_format=torch.contiguous_format))
 
-    def logits_and_features(self, batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
-        logits, features = zip(*map(self._tapped, batches), strict=True)
-        return torch.cat(logits), torch.cat(features)
-
-    def _tapped(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         inputs: list[Tensor] = []
         taps = [
             layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))

@@ -82,11 +82,16 @@ class Network:
         self.model.eval()
         height, width, _ = images.shape
         step = max(1, pixel_budget(self.device) // (height * width))
-        batches = (
-            to_tensor(images[start : start + step], self.device)
-            for start in range(0, len(images), step)
-        )
-        return self.model.logits_and_features(batches)
+        outputs: list[Tensor] = []
+        for start in range(0, len(images), step):
+            batch = to_tensor(images[start : start + step], self.device)
+            parts = self.model.logits_and_features(batch)
+            # Parts kept for later would lie among freed activations, and fragment the heap.
+            outputs = outputs or [part.new_empty(len(images), part.shape[1]) for part in parts]
+            for output, part in zip(outputs, parts, strict=True):
+                output[start : start + step] = part
+        logits, features = outputs
+        return logits, features
 
 
 def initial_weights(blueprint: Blueprint, seed: int) -> NDArray[np.float32]:

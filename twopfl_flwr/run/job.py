@@ -15,6 +15,7 @@ from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import cores
 from twopfl_flwr.layout import CHECKPOINT
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
@@ -97,7 +98,10 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
         strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy(), state.name)
         strategy.start(grid, arrays)
         if settings.dataset.source == "files":
+            # The clients are done, and their cores are free.
+            devices.prepare_thread(min(cores(), settings.workers or cores()))
             keep_advice(folder.path, network, Site.of("all", dataset), settings)
+            devices.prepare_thread(settings.threads)
         result = recorder.finish(strategy.missing)
     display.show_result(result, by_site=deployed or settings.dataset.source == "sites")
     if settings.report:

@@ -14,14 +14,23 @@ class Census:
 
     def __init__(self, settings: Settings, clients: Collection[Profile]) -> None:
         self.types = {kind for phase in settings.method.phases for kind in phase.types}
-        used = [client for client in clients if client.type in self.types]
+        self._used = used = [client for client in clients if client.type in self.types]
         self.labelled = sum(client.labelled for client in used)
         self._unlabelled = sum(client.unlabelled for client in used)
         self._images = sum(client.labelled + client.unlabelled for client in clients)
         self.labels_by_class: list[int] = np.sum([c.labels_by_class for c in used], 0).tolist()
         counts = np.add(self.labels_by_class, 1)
-        self.label_frequency: list[float] = (counts / counts.mean()).tolist()
+        by_class = settings.recipe.weighting == "classes"
+        self._rarity = counts.mean() / counts if by_class else np.ones(len(counts))
         self.worth = label_worth(settings.recipe.label_share, self.labelled, self._unlabelled)
+
+    def label_mass(self, client: Profile) -> float:
+        """What one of this client's labels weighs in the average, in pseudo-labels."""
+        return self.worth * float(self._rarity @ client.labels_by_class) / max(client.labelled, 1)
+
+    def has_most_of_every_class(self, without: Collection[str]) -> bool:
+        absent = np.sum([c.labels_by_class for c in self._used if c.name in without], 0)
+        return bool((2 * absent <= np.array(self.labels_by_class)).all())
 
     def ldr(self, pseudo_label_ratio: float) -> float:
         return (self.labelled + pseudo_label_ratio * self._unlabelled) / self._images

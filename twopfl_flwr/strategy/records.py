@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from twopfl_flwr.messages import Weights
 from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
-from twopfl_flwr.strategy.anchors import Counts
+from twopfl_flwr.strategy.anchors import Anchors
 from twopfl_flwr.strategy.steering import Course
 from twopfl_flwr.strategy.tally import Tally
 
@@ -15,7 +15,8 @@ class Progress(BaseModel):
     """All that the Strategy carries from one round to the next, but for the weights."""
 
     course: Course
-    counts: Counts = Counts()
+    anchors: Anchors = {}
+    bias: list[float] | None = None
     last_round: RoundRecord | None = None
 
 

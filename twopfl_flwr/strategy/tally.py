@@ -41,6 +41,7 @@ class Tally:
         self.held_out_confidence = np.zeros_like(self.unlabelled_confidence)
         self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
         self.predicted = np.zeros(classes, np.int64)
+        self.balance = np.zeros((2, classes), np.int64)  # Due, and given.
         self.clock = Stopwatch()
         # These three are by client.
         self.confidence: dict[str, Histogram] = {}
@@ -60,6 +61,8 @@ class Tally:
             self.confidence[client] = report.confidence
         if report.predicted:
             self.predicted += report.predicted
+        if report.balance:
+            self.balance += [report.balance.due, report.balance.given]
         if report.test:
             self.test[client] = report.test
         if report.val:

@@ -12,8 +12,9 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.learning.network import Anatomy
 from twopfl_flwr.messages import Profile, Task, Training, Update, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
-from twopfl_flwr.strategy.anchors import update_counts
+from twopfl_flwr.strategy.anchors import next_anchors
 from twopfl_flwr.strategy.averaging import Average
+from twopfl_flwr.strategy.bias import corrected
 from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
 from twopfl_flwr.strategy.records import Observer, Progress
@@ -40,7 +41,7 @@ class TwoPFL(Strategy):
         self._settings, self._roll, self._progress = settings, roll, progress
         self._observer, self._anatomy, self._run_name = observer, anatomy, run_name
         self._census = Census(settings, roll.known.values())
-        self._classes = len(self._census.label_frequency)
+        self._classes = len(self._census.labels_by_class)
         self._steering = Steering(settings, self._classes, progress.course)
         # The rest belongs to the exchange in progress.
         self._phi: Choice | None = None
@@ -68,14 +69,9 @@ class TwoPFL(Strategy):
         while number <= len(self._steering.plan):
             started = time.perf_counter()
             arrays = self._exchange(grid, number, arrays) or arrays
-            if self._steering.round(number).stage:
-                labels = self._census.labels_by_class
-                update_counts(progress.counts, self._settings, self._tally, labels)
-            self._steering.conclude(number, self._phi, self._tally)
-            if progress.course.stopped_after:
-                progress.counts.bias = None  # It rests on pseudo-labels that did harm.
+            self._learn_from(number)
             weights = from_record(arrays)
-            weights[self._anatomy.class_bias] = progress.counts.bias or 0
+            weights[self._anatomy.class_bias] = progress.bias or 0
             arrays = to_record(weights)
             progress.last_round = self._round_record(number, time.perf_counter() - started)
             self._observer.progressed(weights)
@@ -108,13 +104,14 @@ class TwoPFL(Strategy):
         training = Training(
             steps=common_steps if settings.recipe.equal_steps else None,
             learning_rates=current.learning_rates,
-            label_frequency=self._census.label_frequency,
             label_worth=self._census.worth,
             thresholds=self._phi.by_class if self._phi else None,
         )
         task = self._task(server_round).but(
             validate_model=self._steering.can_validate(server_round),
             hold_out=current.hold_out,
+            # The first models are too raw to learn a bias from.
+            balance=settings.recipe.class_bias and server_round > 2,
             score="accuracy" if server_round > 1 and not self._observer.has_test_set else None,
         )
         # The longest jobs go first, so that no worker is left with one at the end.
@@ -141,7 +138,7 @@ class TwoPFL(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord]:
         average, by_type = Average(), self._settings.recipe.weighting == "type"
         for client, update, weights in self._updates(replies):
-            mass = self._census.worth * update.true_labels + update.pseudo_labels
+            mass = self._census.label_mass(client) * update.true_labels + update.pseudo_labels
             average.add(client.type if by_type else "all", weights, mass)
         mean = average.result()
         metrics = MetricRecord({"images-trained": self._tally.images_trained})
@@ -171,6 +168,15 @@ class TwoPFL(Strategy):
         )
         return average
 
+    def _learn_from(self, number: int) -> None:
+        progress, tally, labels = self._progress, self._tally, self._census.labels_by_class
+        self._steering.conclude(number, self._phi, tally)
+        if self._steering.round(number).stage:
+            progress.anchors = next_anchors(progress.anchors, self._settings, tally, labels)
+        # Without most of a class's labels, that class would seem to be given far too often.
+        if self._census.has_most_of_every_class(without=self._unanswered):
+            progress.bias = corrected(progress.bias, tally)
+
     def _updates(self, replies: Iterable[Message]) -> Iterator[tuple[Profile, Update, Weights]]:
         """Tally the sound replies, which come in the order sent, and yield those that trained."""
         self._tally = Tally(self._classes)
@@ -191,26 +197,27 @@ class TwoPFL(Strategy):
 
     def _task(self, number: int) -> Task:
         survey = self._survey.by_class if self._survey else None
-        shares = self._progress.counts.shares
-        return Task(settings=self._settings, round=number, survey=survey, class_shares=shares)
+        labels = self._census.labels_by_class
+        return Task(settings=self._settings, round=number, labels_by_class=labels, survey=survey)
 
     def _has_something_to_report(self, client: Profile, task: Task) -> bool:
         is_used = client.type in self._census.types
         return bool(
             (is_used and task.survey and client.unlabelled)
             or (is_used and task.validate_model and client.held_out)
+            or (is_used and task.balance and client.labelled)
             or (task.score and client.scored_on)
         )
 
     def _messages(self, arrays: ArrayRecord, orders: dict[int, Task]) -> list[Message]:
-        anchors, self._orders = self._progress.counts.by_client, {}
+        anchors, self._orders = self._progress.anchors, {}
         for node, task in orders.items():
             client = self._roll.present[node]
             # A client that the method leaves out only scores the model.
             changes = (
                 {}
                 if client.type in self._census.types
-                else {"survey": None, "validate_model": False}
+                else {"survey": None, "validate_model": False, "balance": False}
             )
             self._orders[node] = client, task.but(anchor=anchors.get(client.name), **changes)
         self._unanswered = {*self._roll.absent(), *(c.name for c, _ in self._orders.values())}

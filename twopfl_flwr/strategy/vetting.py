@@ -5,7 +5,16 @@ from flwr.app import RecordDict
 from numpy.typing import NDArray
 
 from twopfl_flwr.learning.scoring import CALIBRATION_BINS
-from twopfl_flwr.messages import CONFIDENCE_BINS, Profile, Report, Scores, Task, Weights, weights_in
+from twopfl_flwr.messages import (
+    BALANCE_UNITS,
+    CONFIDENCE_BINS,
+    Profile,
+    Report,
+    Scores,
+    Task,
+    Weights,
+    weights_in,
+)
 
 # Far beyond any trained weight or variance, and far below where float32 overflows.
 _LARGEST_WEIGHT = 1e9
@@ -56,6 +65,10 @@ def _counts_are_possible(report: Report, task: Task, client: Profile) -> bool:
         checks.append(_is_table(report.confidence, shape, client.unlabelled))
     if report.predicted is not None or report.confidence is not None:
         checks.append(_is_table([report.predicted or []], (1, classes), client.unlabelled))
+    if balance := report.balance:
+        weights = np.array([balance.due, balance.given])
+        most = BALANCE_UNITS * np.count_nonzero(client.labels_by_class) + classes
+        checks += [task.balance, weights.shape == (2, classes), bool(weights.sum(1).max() <= most)]
     if validation := report.validation:
         checks += [
             task.validate_model,

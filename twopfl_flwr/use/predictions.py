@@ -26,12 +26,13 @@ class Predictions:
     def confidences(self) -> NDArray[np.float32]:
         return np.asarray(self.probabilities.max(1))
 
+    def as_csv(self) -> bytes:
+        confidences = (f"{share:.4f}" for share in self.confidences)
+        return as_csv(GUESS_COLUMNS, zip(self.files, self.labels, confidences, strict=True))
+
     def save(self, path: Path) -> None:
         check_replaceable(path)
-        confidences = (f"{share:.4f}" for share in self.confidences)
-        write_whole(
-            path, as_csv(GUESS_COLUMNS, zip(self.files, self.labels, confidences, strict=True))
-        )
+        write_whole(path, self.as_csv())
 
 
 def check_replaceable(path: Path) -> None:
