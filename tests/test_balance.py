@@ -44,6 +44,9 @@ def test_a_lost_class_is_won_back_however_the_labels_are_spread(sites, seed):
     assert np.ptp(fault + bias) < 0.6
 
 
-def test_a_site_with_a_handful_of_labels_reports_no_balance():
-    few = site(2, 1, 1)
-    assert measure_balance(None, few, np.arange(4), [2, 1, 1], np.random.default_rng(0)) is None
+@pytest.mark.parametrize(
+    ("own", "everyone"), [((2, 1, 1), [2, 1, 1]), ((9, 9, 1), [5000, 5000, 1])]
+)
+def test_no_balance_comes_close_to_a_single_image(own, everyone):
+    positions, rng = np.arange(sum(own)), np.random.default_rng(0)
+    assert measure_balance(None, site(*own), positions, everyone, rng) is None

@@ -191,8 +191,8 @@ def test_the_only_holder_of_a_class_has_the_say_of_a_class():
         census = Census(compose(words), [large, small])
         masses = [census.label_mass(client) * client.labelled for client in (large, small)]
         assert masses[1] / sum(masses) == pytest.approx(expected, rel=0.01)
-    assert census.has_most_of_every_class(without=[])
-    assert not census.has_most_of_every_class(without=["small"])
+    assert census.hold_most_of_every_class(["large", "small"])
+    assert not census.hold_most_of_every_class(["large"])
 
 
 def test_labels_correct_the_class_shares_only_if_they_look_like_a_fair_sample():

@@ -1,7 +1,12 @@
 """`twopfl run -m`, on Hydra's own launchers and sweepers."""
 
+import subprocess
+import time
+
+import psutil
 import pytest
 
+from benchmarks.offline import BIN
 from tests.conftest import BRIEF, Finished
 from twopfl_flwr.config import grids
 from twopfl_flwr.config.compose import CONF_DIR, compose
@@ -44,6 +49,20 @@ def test_a_launcher_gives_the_same_models_and_names_what_failed(twopfl, run, tmp
     (folder,) = tmp_path.glob("s/method=2pfl*")
     assert Finished(folder).model == run(*job).model
     assert "round 6/6" in (folder / "log.txt").read_text()
+
+
+def test_joblib_goes_on_after_a_worker_is_killed(tmp_path):
+    words = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2", *BRIEF, "seed=0,1,2", "out=s"]
+    command = [BIN / "twopfl", "run", "-m", *words]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as swept:
+        while swept.poll() is None and len(list(tmp_path.glob("s/seed=*/log.txt"))) < 2:
+            time.sleep(0.05)
+        children = psutil.Process(swept.pid).children()
+        next(child for child in children if "popen_loky" in str(child.cmdline())).kill()
+        errors = swept.communicate(timeout=200)[1]
+    assert swept.returncode == 1
+    assert "seed=0: It was killed" in errors
+    assert list(tmp_path.glob("s/seed=2*/result.json"))
 
 
 def test_a_search_maximises_validation_accuracy_and_repeats_no_job(twopfl, tmp_path):
@@ -104,3 +123,4 @@ def test_jobs_share_their_data_and_are_found_under_any_label(tmp_path, monkeypat
     first, _ = (run_once(tmp_path, "a", compose([*BRIEF, f"seed={seed}"])) for seed in (0, 1))
     assert len(reads) == 1
     assert run_once(tmp_path, "b", compose(BRIEF)) == first
+    assert run_once(tmp_path, "threads=1", compose(BRIEF)) != first

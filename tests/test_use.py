@@ -14,9 +14,10 @@ from sklearn import metrics
 
 from tests.conftest import BRIEF
 from tests.folders import CLASSES, loose, picture, save, three_sites
+from twopfl_flwr import scoring
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
 from twopfl_flwr.data.sheets import as_csv, read_sheet
-from twopfl_flwr.learning import advice, backbones, scoring
+from twopfl_flwr.learning import advice, backbones
 
 SITES = ["dataset=sites", "recipe.min_steps=15", "recipe.max_steps=15"]
 
@@ -202,3 +203,13 @@ def test_a_backbone_is_fine_tuned_or_left_alone(
         None, {"images": test["test_images"][..., None]}
     )
     assert exported == pytest.approx(predictions.probabilities, abs=1e-3)
+
+
+def test_a_filled_list_in_the_runs_folder_outlives_a_resume(run, tmp_path, monkeypatch):
+    words = ["dataset=sites", f"dataset.root={three_sites(tmp_path / 'sites')}"]
+    monkeypatch.setattr("os.access", lambda path, mode: "sites/east" not in str(path))
+    folder = run(*words).folder
+    (filled := folder / "sites/east/label-next.csv").write_text("file,label\na.png,dark\n")
+    run(*words, f"out={folder}", "resume=true")
+    assert filled.read_text() == "file,label\na.png,dark\n"
+    assert filled.with_name("label-next-2.csv").exists()

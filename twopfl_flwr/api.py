@@ -13,12 +13,13 @@ from numpy.typing import ArrayLike
 
 from twopfl_flwr.config.compose import compose, quoted
 from twopfl_flwr.data.images import UNLABELLED
+from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
 from twopfl_flwr.names import distinct, identity, spelling
 from twopfl_flwr.outcomes import RunResult, read_result
 from twopfl_flwr.use.model import Model
-from twopfl_flwr.use.predictions import Predictions
 
 __all__ = ["Arrays", "Model", "Predictions", "Run", "RunResult", "TwopflError", "train"]
 
@@ -35,7 +36,7 @@ class Run:
     """A finished run, from its folder."""
 
     def __init__(self, folder: str | PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         self.result: RunResult = read_result(self.folder)
 
     @cached_property

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
@@ -20,6 +21,11 @@ def check_device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise ValueError(f"Unknown device {name!r}. Use auto, cpu, cuda or cuda:N.")
     return name
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as ~draft alone instead of failing.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def stop_with_parent() -> None:

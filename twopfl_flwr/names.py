@@ -1,5 +1,6 @@
 """When two spellings name the same class, or the same group."""
 
+import hashlib
 import re
 import unicodedata
 from collections import Counter
@@ -26,3 +27,8 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
         spellings.setdefault(identity(name), spelling(name))
     numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, spellings), key=int)
     return tuple(spellings[key] for key in numbers + sorted(spellings.keys() - set(numbers)))
+
+
+def digest(text: str) -> str:
+    """A short name for a long text."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]

@@ -7,9 +7,10 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from twopfl_flwr.config.compose import compose, split_words
-from twopfl_flwr.config.schema import Settings, user_path
+from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
 from twopfl_flwr.run.folder import with_absolute_paths
 from twopfl_flwr.run.job import run_job
 

@@ -5,13 +5,13 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from twopfl_flwr.host import check_device
+from twopfl_flwr.host import check_device, user_path
 
 AddParser = Callable[..., ArgumentParser]
 
 
 def path(text: str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(text)))  # noqa: PTH100, PTH111
+    return Path(os.path.abspath(user_path(text)))  # noqa: PTH100
 
 
 def positive(text: str) -> int:

@@ -28,8 +28,8 @@ def add_commands(add: AddParser) -> None:
 
 
 def _predict(arguments: Namespace) -> None:
+    from twopfl_flwr.data.predictions import check_replaceable
     from twopfl_flwr.use.model import Model
-    from twopfl_flwr.use.predictions import check_replaceable
 
     check_replaceable(arguments.out)
     predictions = Model.load(arguments.run, arguments.device).predict_files(arguments.data)

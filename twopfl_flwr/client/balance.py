@@ -8,8 +8,8 @@ from twopfl_flwr.learning.network import Network
 from twopfl_flwr.messages import BALANCE_UNITS, Balance
 
 _SAMPLE = 512
-# A sum over fewer would come too close to the value of a single image.
-_FEWEST = 5
+# A sum over fewer images, or ruled by one, would come too close to a single image's value.
+_FEWEST, _MOST_FOR_ONE = 5, 0.5
 # A class with few labels is known by heart, and so looks better served than it is on new images.
 # It must win by this margin, over the square root of its labels (after Cao et al., 2019).
 _MARGIN = 3
@@ -33,6 +33,8 @@ def measure_balance(
     taken = rank_in_class(labels) < each
     due = BALANCE_UNITS * counts / np.maximum(federation_labels, np.maximum(counts, 1))
     weights = (due / counts.clip(1, each))[labels[taken]]
+    if weights.max() > _MOST_FOR_ONE * weights.sum():
+        return None
     logits, _ = network.infer(site.images[positions[taken]])
     margins = _MARGIN * logits.new_tensor(federation_labels).add(1).rsqrt()
     given = weights @ ((logits - margins) / _TEMPERATURE).softmax(1).cpu().numpy()

@@ -9,13 +9,14 @@ import numpy as np
 from twopfl_flwr.client.simulation import partition_name, simulated_site
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data.cache import cache_folder, digest, stamp
+from twopfl_flwr.data.cache import cache_folder, stamp
 from twopfl_flwr.data.classes import renumber
 from twopfl_flwr.data.files import is_npz, read_all
 from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.data.sites import check_trainable
 from twopfl_flwr.data.sources import with_validation
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.names import digest
 from twopfl_flwr.storage import write_whole
 
 

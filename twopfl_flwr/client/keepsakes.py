@@ -6,16 +6,18 @@ import logging
 import os
 from pathlib import Path
 
+from filelock import FileLock
+
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import LIST_NAME
+from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.sheets import LIST_COLUMNS, as_csv
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.advice import advise
 from twopfl_flwr.learning.network import Network
-from twopfl_flwr.storage import write_whole
-from twopfl_flwr.use.predictions import Predictions
+from twopfl_flwr.storage import explained, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +37,21 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
 
     # Beside the images, the next run finds it by itself.
     home = site.data.folder or folder
-    path = (home if os.access(home, os.W_OK) else folder) / _free_name(home)
+    place = home if os.access(home, os.W_OK) else folder
     wanted = as_csv(LIST_COLUMNS, ((files[row], "", guesses[row]) for row in advice.label_next))
-    write_whole(path, wanted)
-    write_whole(_receipt(path), hashlib.sha256(wanted).digest())
+    # The jobs of a sweep may end together.
+    with explained(place), FileLock(place / f".{LIST_NAME}.lock"):
+        path = place / _free_name({home, place})
+        write_whole(path, wanted)
+        write_whole(_receipt(path), hashlib.sha256(wanted).digest())
     log.info("Suggested labels: %s\nImages to label next: %s", folder / SUGGESTIONS, path)
 
 
-def _free_name(home: Path) -> str:
+def _free_name(folders: set[Path]) -> str:
     """Only a list that is just as we wrote it is ever overwritten."""
     later = (f"{LIST_NAME}-{number}.csv" for number in itertools.count(2))
-    return next(n for n in itertools.chain([f"{LIST_NAME}.csv"], later) if _is_free(home / n))
+    names = itertools.chain([f"{LIST_NAME}.csv"], later)
+    return next(name for name in names if all(_is_free(folder / name) for folder in folders))
 
 
 def _is_free(path: Path) -> bool:

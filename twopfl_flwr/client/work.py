@@ -5,10 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from twopfl_flwr import scoring
 from twopfl_flwr.client.balance import measure_balance
 from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.data.images import Integers, Labelled
-from twopfl_flwr.learning import labelling, scoring
+from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation
 from twopfl_flwr.learning.batches import Lesson, batches, draw
 from twopfl_flwr.learning.network import Network

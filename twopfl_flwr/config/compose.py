@@ -15,8 +15,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
 from twopfl_flwr.config import saved
-from twopfl_flwr.config.schema import OPERATIONAL, Settings, user_path
+from twopfl_flwr.config.schema import OPERATIONAL, Settings
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import CONFIG
 
 _PACKAGE = Path(__file__).resolve().parents[1]

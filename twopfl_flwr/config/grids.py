@@ -18,8 +18,8 @@ _PLUG_INS = {
     "optuna": "hydra_optuna_sweeper",
 }
 _SEARCH = ["search=true", "hydra.sweeper.direction=maximize"]
-# With a seed, a repeated search asks for the same jobs, and finds them finished.
-_SEARCH_DEFAULTS = ["hydra.sweeper.max_failure_rate=1", "++hydra.sweeper.sampler.seed=0"]
+_GO_ON = "hydra.sweeper.max_failure_rate=1"
+_SAME_DRAWS = "hydra.sweeper.sampler.seed=0"  # So that a repeated search finds its jobs finished.
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,9 @@ def _for_search(words: Sequence[str]) -> list[str]:
     for fixed in _SEARCH:
         if any(key_of(word) == key_of(fixed) and word != fixed for word in words):
             raise TwopflError(f"A search maximises validation accuracy. Leave {key_of(fixed)} out.")
-    keys = set(map(key_of, words))
-    return [*(word for word in [*_SEARCH, *_SEARCH_DEFAULTS] if key_of(word) not in keys), *words]
+    keys, draws = set(map(key_of, words)), "hydra/sweeper/sampler=grid" not in words
+    defaults = [*_SEARCH, _GO_ON, *[_SAME_DRAWS] * draws]
+    return [*(word for word in defaults if key_of(word) not in keys), *words]
 
 
 def _expand_experiment(words: Sequence[str]) -> list[list[str]]:

@@ -1,14 +1,13 @@
 """The type and range of every setting. The defaults are in conf/."""
 
 import math
-import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import check_device
+from twopfl_flwr.host import check_device, user_path
 from twopfl_flwr.names import identity
 
 MAX_CLIENTS = 10_000
@@ -34,11 +33,6 @@ Schedule = Literal["tuned", "linear", "fixed"]
 
 def client_type(labelled: int, unlabelled: int) -> ClientType:
     return "III" if not labelled else "II" if unlabelled else "I"
-
-
-def user_path(text: str) -> Path:
-    # Unlike Path.expanduser, this leaves a name such as ~draft alone instead of failing.
-    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 class Frozen(BaseModel):
@@ -177,7 +171,7 @@ class Recipe(Frozen):
     class_bias: bool
     label_share: Annotated[float, Field(ge=0, lt=1)]
     alternate_from: Count | None
-    hold_out: Distortion
+    hold_out: Annotated[float, Field(ge=0, le=0.5)]
     back_off: bool
     schedule: Schedule
     labelling: Labelling

@@ -1,6 +1,5 @@
 """Decodes image files once, in parallel, into a file that is then mapped into memory."""
 
-import hashlib
 import json
 import multiprocessing
 import os
@@ -21,6 +20,7 @@ from twopfl_flwr.data.decode import Decoded, Size, decode_all, is_grey
 from twopfl_flwr.data.images import Integers, Pixels
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores, stop_with_parent
+from twopfl_flwr.names import digest
 
 MAX_GIB = 32
 CACHE_VARIABLE = "TWOPFL_CACHE"
@@ -108,10 +108,6 @@ def _tie_to_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     stop_with_parent()
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
 
 
 def _open(path: Path, size: Size) -> Batch:

@@ -41,8 +41,10 @@ def overview(path: Path) -> str:
 def examine(path: Path, side: int | None, declared: Sequence[str] | None) -> Findings:
     if files.is_npz(path):
         dataset = read_npz(path)
-        count = sum(map(len, dataset.splits.values()))
-        findings = Findings(dataset, Counter({dataset.train.images.shape[:2]: count}), [], [])
+        sizes = Counter({dataset.train.images.shape[:2]: sum(map(len, dataset.splits.values()))})
+        if side:
+            dataset = dataset.with_images(lambda images: files.resized(images, (side, side)))
+        findings = Findings(dataset, sizes, [], [])
         unreadable: set[str] = set()
     else:
         catalogue = Catalogue(path)

@@ -34,7 +34,7 @@ def read_all(paths: Sequence[Path], side: int | None) -> list[Dataset]:
     for source in sources:
         if isinstance(source, Catalogue) and source.problems:
             raise DataProblems(source.root, source.problems)
-    size = (side, side) if side else _default_size(sources)
+    size = (side, side) if side else default_size(sources)
     return [
         _read_folder(source, size)
         if isinstance(source, Catalogue)
@@ -43,7 +43,11 @@ def read_all(paths: Sequence[Path], side: int | None) -> list[Dataset]:
     ]
 
 
-def default_size(catalogues: Sequence[Catalogue]) -> Size:
+def default_size(sources: Sequence[Catalogue | Dataset]) -> Size:
+    for source in sources:
+        if isinstance(source, Dataset):
+            return source.train.images.shape[:2]
+    catalogues = [source for source in sources if isinstance(source, Catalogue)]
     sample = [
         f"{catalogue.root}/{file}"
         for catalogue in catalogues
@@ -94,13 +98,6 @@ def resized(images: Images, size: Size) -> Images:
         one = images[row : row + 1].pixels()[0]
         pixels[row] = resize(Image.fromarray(one if channels == 3 else one[..., 0]), size)
     return Images.of(pixels, images.names())
-
-
-def _default_size(sources: Sequence[Catalogue | Dataset]) -> Size:
-    for source in sources:
-        if isinstance(source, Dataset):
-            return source.train.images.shape[:2]
-    return default_size([source for source in sources if isinstance(source, Catalogue)])
 
 
 def _read_folder(catalogue: Catalogue, size: Size) -> Dataset:

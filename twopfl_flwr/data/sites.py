@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.schema import MAX_CLIENTS, DatasetSettings, user_path
+from twopfl_flwr.config.schema import MAX_CLIENTS, DatasetSettings
 from twopfl_flwr.data import decode, sheets
 from twopfl_flwr.data.catalogue import SPLITS
 from twopfl_flwr.data.classes import check_count, renumber
@@ -14,6 +14,7 @@ from twopfl_flwr.data.files import read_all
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Labelled
 from twopfl_flwr.data.walk import is_litter
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.host import user_path
 from twopfl_flwr.names import distinct, identity
 
 
@@ -79,9 +80,8 @@ def check_trainable(dataset: Dataset, path: Path) -> None:
 
 def _entries(settings: DatasetSettings) -> dict[str, Path]:
     if not settings.root or not settings.path.is_dir():
-        raise TwopflError(
-            f"There is no folder {settings.root}. Set dataset.root to one with a subfolder a site."
-        )
+        fault = f"There is no folder {settings.root}" if settings.root else "The sites need a path"
+        raise TwopflError(f"{fault}. Set dataset.root to a folder with a subfolder a site.")
     for path in settings.path.iterdir():
         if (
             not is_litter(path.name)

@@ -34,7 +34,7 @@ def walk(root: Path) -> Found:
     found = Found()
     _visit(str(root), "", found, ())
     if not found.images:
-        found.problems.append(f"{root} holds no PNG, JPEG, TIFF, BMP, WebP or DICOM image.")
+        found.problems.append(f"{root} holds no PNG, JPEG, TIFF, BMP, GIF, WebP or DICOM image.")
     return found
 
 

@@ -1,6 +1,5 @@
 """`twopfl run -m`: Hydra's multirun, with one folder a job, and finished jobs skipped."""
 
-import hashlib
 import os
 import re
 import secrets
@@ -9,24 +8,29 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
 import hydra
+from filelock import FileLock
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
 from twopfl_flwr.config import saved
 from twopfl_flwr.config.compose import CONF_DIR, quoted, validate
 from twopfl_flwr.config.grids import Grids, key_of, plan
-from twopfl_flwr.config.schema import Frozen, Settings, user_path
+from twopfl_flwr.config.schema import OPERATIONAL, Frozen, Settings
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import cores
+from twopfl_flwr.host import cores, user_path
 from twopfl_flwr.layout import LOG, RESULT
+from twopfl_flwr.names import digest
 from twopfl_flwr.outcomes import read_result
 from twopfl_flwr.run.folder import with_absolute_paths
 from twopfl_flwr.storage import explained, write_whole
+
+_KILLED = "It was killed, or is still running on the cluster."
 
 
 class _Outcome(Frozen):
@@ -45,7 +49,7 @@ def sweep(words: Sequence[str]) -> None:
         ledger.mkdir(parents=True)
     try:
         problems = [_run_grid(parent, ledger, grids, grid) for grid in grids.words]
-        outcomes = [_Outcome.model_validate_json(p.read_bytes()) for p in sorted(ledger.iterdir())]
+        outcomes = sorted(_read(ledger).values(), key=lambda one: one.label)
     finally:
         shutil.rmtree(ledger, ignore_errors=True)
 
@@ -66,25 +70,42 @@ def sweep(words: Sequence[str]) -> None:
 
 def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str | None:
     """Returns what stopped Hydra or its plug-in, if anything did."""
+    failed: set[str] = set()
 
     def task(config: DictConfig) -> float | None:
-        outcome = _run_job(parent, grids, config)
-        write_whole(ledger / f"{time.time_ns()}-{os.getpid()}", outcome.model_dump_json().encode())
+        job = HydraConfig.get().overrides.task
+        label = " ".join(word for word in job if key_of(word) in grids.swept)
+        if (entry := ledger / digest(repr(job))).name in failed:
+            return None
+        with FileLock(ledger.parent / f"{entry.name}.lock"):  # A search can draw a job twice.
+            write_whole(entry, _Outcome(label=label, error=_KILLED).model_dump_json().encode())
+            outcome = _run_job(parent, label, grids, config)
+            write_whole(entry, outcome.model_dump_json().encode())
         return outcome.val_accuracy
 
     # Hydra's plug-ins are reached only through hydra.main, which reads the command line.
     sys.argv[1:] = ["-m", f"hydra.sweep.dir={quoted(str(ledger.parent))}", *words]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand failures to us, in place of a traceback.
-    try:
-        hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
-    except Exception as error:  # Such as a worker killed for its memory, or no Slurm.
-        return f"{type(error).__name__}: {error}"
-    return None
+    while True:
+        try:
+            hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
+        except Exception as error:
+            newly_failed = {name for name, one in _read(ledger).items() if one.error} - failed
+            # joblib drops all its jobs when one worker is killed, as for its memory.
+            if not (isinstance(error, BrokenExecutor) and newly_failed):
+                return f"{type(error).__name__}: {error}"
+            failed |= newly_failed
+        else:
+            return None
 
 
-def _run_job(parent: Path, grids: Grids, config: DictConfig) -> _Outcome:
+def _read(ledger: Path) -> dict[str, _Outcome]:
+    entries = (path for path in sorted(ledger.iterdir()) if not path.suffix)
+    return {path.name: _Outcome.model_validate_json(path.read_bytes()) for path in entries}
+
+
+def _run_job(parent: Path, label: str, grids: Grids, config: DictConfig) -> _Outcome:
     own = HydraConfig.get()
-    label = " ".join(word for word in own.overrides.task if key_of(word) in grids.swept)
     try:
         settings = validate(config)
         if jobs := own.launcher.get("n_jobs"):
@@ -129,7 +150,7 @@ def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False
 
 def _folder(parent: Path, label: str, settings: Settings) -> Path:
     """The digest alone identifies a job, as its label depends on what else is swept."""
-    identity = repr(saved.identity(with_absolute_paths(settings)))
-    digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    swept_operations = sorted(word for word in label.split() if key_of(word) in OPERATIONAL)
+    code = digest(repr((saved.identity(with_absolute_paths(settings)), swept_operations)))[:12]
     readable = re.sub(r"[^\w.=+-]+", "_", label)[:150]
-    return next(parent.glob(f"*{digest}"), parent / f"{readable}-{digest}".lstrip("-"))
+    return next(parent.glob(f"*{code}"), parent / f"{readable}-{code}".lstrip("-"))

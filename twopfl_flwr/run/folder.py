@@ -11,8 +11,9 @@ from filelock import FileLock, Timeout
 
 from twopfl_flwr import storage
 from twopfl_flwr.config import saved
-from twopfl_flwr.config.schema import Settings, user_path
+from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, RESULT, ROUNDS
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch
 
-from twopfl_flwr import host
+from twopfl_flwr import host, scoring
 from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
-from twopfl_flwr.learning import devices, model_file, scoring
+from twopfl_flwr.learning import devices, model_file
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.messages import Scores, Weights
 from twopfl_flwr.outcomes import (

@@ -28,9 +28,9 @@ class Census:
         """What one of this client's labels weighs in the average, in pseudo-labels."""
         return self.worth * float(self._rarity @ client.labels_by_class) / max(client.labelled, 1)
 
-    def has_most_of_every_class(self, without: Collection[str]) -> bool:
-        absent = np.sum([c.labels_by_class for c in self._used if c.name in without], 0)
-        return bool((2 * absent <= np.array(self.labels_by_class)).all())
+    def hold_most_of_every_class(self, names: Collection[str]) -> bool:
+        held = np.sum([client.labels_by_class for client in self._used if client.name in names], 0)
+        return bool((2 * held >= np.array(self.labels_by_class)).all())
 
     def ldr(self, pseudo_label_ratio: float) -> float:
         return (self.labelled + pseudo_label_ratio * self._unlabelled) / self._images

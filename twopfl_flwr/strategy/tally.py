@@ -42,6 +42,7 @@ class Tally:
         self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
         self.predicted = np.zeros(classes, np.int64)
         self.balance = np.zeros((2, classes), np.int64)  # Due, and given.
+        self.in_balance: set[str] = set()
         self.clock = Stopwatch()
         # These three are by client.
         self.confidence: dict[str, Histogram] = {}
@@ -63,6 +64,7 @@ class Tally:
             self.predicted += report.predicted
         if report.balance:
             self.balance += [report.balance.due, report.balance.given]
+            self.in_balance.add(client)
         if report.test:
             self.test[client] = report.test
         if report.val:

@@ -119,7 +119,7 @@ class TwoPFL(Strategy):
         orders = dict.fromkeys(longest_first, task.but(training=training))
         # Clients that sit out still report, or rounds would be judged on different images.
         for node, client in self._roll.present.items():
-            if node not in orders and self._has_something_to_report(client, task):
+            if node not in orders and _has_something_to_report(client, self._fitted(task, client)):
                 orders[node] = task
         return self._messages(arrays, orders)
 
@@ -174,7 +174,7 @@ class TwoPFL(Strategy):
         if self._steering.round(number).stage:
             progress.anchors = next_anchors(progress.anchors, self._settings, tally, labels)
         # Without most of a class's labels, that class would seem to be given far too often.
-        if self._census.has_most_of_every_class(without=self._unanswered):
+        if self._census.hold_most_of_every_class(tally.in_balance):
             progress.bias = corrected(progress.bias, tally)
 
     def _updates(self, replies: Iterable[Message]) -> Iterator[tuple[Profile, Update, Weights]]:
@@ -200,26 +200,18 @@ class TwoPFL(Strategy):
         labels = self._census.labels_by_class
         return Task(settings=self._settings, round=number, labels_by_class=labels, survey=survey)
 
-    def _has_something_to_report(self, client: Profile, task: Task) -> bool:
-        is_used = client.type in self._census.types
-        return bool(
-            (is_used and task.survey and client.unlabelled)
-            or (is_used and task.validate_model and client.held_out)
-            or (is_used and task.balance and client.labelled)
-            or (task.score and client.scored_on)
-        )
+    def _fitted(self, task: Task, client: Profile) -> Task:
+        if client.type in self._census.types:
+            return task.but(anchor=self._progress.anchors.get(client.name))
+        # A client that the method leaves out only scores the model.
+        return task.but(survey=None, validate_model=False, balance=False)
 
     def _messages(self, arrays: ArrayRecord, orders: dict[int, Task]) -> list[Message]:
-        anchors, self._orders = self._progress.anchors, {}
-        for node, task in orders.items():
-            client = self._roll.present[node]
-            # A client that the method leaves out only scores the model.
-            changes = (
-                {}
-                if client.type in self._census.types
-                else {"survey": None, "validate_model": False, "balance": False}
-            )
-            self._orders[node] = client, task.but(anchor=anchors.get(client.name), **changes)
+        present = self._roll.present
+        self._orders = {
+            node: (present[node], self._fitted(task, present[node]))
+            for node, task in orders.items()
+        }
         self._unanswered = {*self._roll.absent(), *(c.name for c, _ in self._orders.values())}
         return [
             Message(
@@ -260,3 +252,12 @@ class TwoPFL(Strategy):
             pseudo_label_ratio=survey.ratio,
             pseudo_label_accuracy=survey.accuracy,
         )
+
+
+def _has_something_to_report(client: Profile, task: Task) -> bool:
+    return bool(
+        (task.survey and client.unlabelled)
+        or (task.validate_model and client.held_out)
+        or (task.balance and client.labelled)
+        or (task.score and client.scored_on)
+    )

@@ -4,7 +4,6 @@ import numpy as np
 from flwr.app import RecordDict
 from numpy.typing import NDArray
 
-from twopfl_flwr.learning.scoring import CALIBRATION_BINS
 from twopfl_flwr.messages import (
     BALANCE_UNITS,
     CONFIDENCE_BINS,
@@ -15,6 +14,7 @@ from twopfl_flwr.messages import (
     Weights,
     weights_in,
 )
+from twopfl_flwr.scoring import CALIBRATION_BINS
 
 # Far beyond any trained weight or variance, and far below where float32 overflows.
 _LARGEST_WEIGHT = 1e9

@@ -14,13 +14,14 @@ from twopfl_flwr.data.cache import decode_files
 from twopfl_flwr.data.files import decode_problems, resized
 from twopfl_flwr.data.images import Images, Pixels
 from twopfl_flwr.data.npz import as_images, read_images
+from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import DataProblems
+from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.devices import select_devices
 from twopfl_flwr.learning.network import Network
-from twopfl_flwr.use.predictions import Predictions
 
 _BATCH = 256
 
@@ -33,7 +34,7 @@ class Model:
     @classmethod
     def load(cls, run: str | PathLike[str], device: str = "auto") -> Self:
         """From a run's folder, or its model file."""
-        path = Path(run).expanduser()
+        path = user_path(run)
         return cls(
             *model_file.read(path / MODEL if path.is_dir() else path, select_devices(device)[0])
         )
@@ -42,7 +43,7 @@ class Model:
         """A folder, an image file, an .npz, or uint8 pixels as (n, height, width[, 3])."""
         if not isinstance(images, str | PathLike):
             return self._predict_arrays({"": as_images("The array", np.asarray(images))})
-        predictions = self.predict_files(Path(images).expanduser())
+        predictions = self.predict_files(user_path(images))
         if predictions.problems:
             raise DataProblems(images, predictions.problems)
         return predictions
@@ -68,7 +69,7 @@ class Model:
     def export(self, path: str | PathLike[str]) -> None:
         from twopfl_flwr.use.onnx_file import export
 
-        export(self.network, self.classes, Path(path).expanduser())
+        export(self.network, self.classes, user_path(path))
 
     def _predict_arrays(self, arrays: dict[str, Images]) -> Predictions:
         size = self.network.blueprint.shape[:2]

@@ -1,6 +1,7 @@
 """A model's answers, and the CSV file that holds them."""
 
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from twopfl_flwr.data.sheets import GUESS_COLUMNS, as_csv
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
 from twopfl_flwr.storage import explained, write_whole
 
 
@@ -30,7 +32,8 @@ class Predictions:
         confidences = (f"{share:.4f}" for share in self.confidences)
         return as_csv(GUESS_COLUMNS, zip(self.files, self.labels, confidences, strict=True))
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | PathLike[str]) -> None:
+        path = user_path(path)
         check_replaceable(path)
         write_whole(path, self.as_csv())
 
