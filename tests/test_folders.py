@@ -22,6 +22,7 @@ from twopfl_flwr.data.partition import deal_alike, partition_groups
 from twopfl_flwr.data.sites import read_sites
 from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.names import distinct
 
 FILES = {"scans/a 1.png": "Cat", "scans/é.PNG": "NA", "scans/c.png": "1", "d.png": "None"}
 CLEAN = "file,label\n" + "".join(f"{file},{label}\n" for file, label in FILES.items())
@@ -336,3 +337,8 @@ def test_check_lists_every_problem(tmp_path, twopfl):
     ):
         assert text in checked.stdout
     assert checked.stderr == "Error: 3 problems would stop a run.\n"
+
+
+def test_a_class_is_one_however_it_is_typed():
+    typed = ["normal", "normal", "Normal.", "\uff4eormal", "1", "\uff11.", "B+", "B-", "."]
+    assert distinct(typed) == ("1", ".", "B+", "B-", "normal")

@@ -16,7 +16,8 @@ def spelling(name: str) -> str:
 
 
 def identity(name: str) -> str:
-    name = spelling(name)
+    name = spelling(unicodedata.normalize("NFKC", name))
+    name = name.removesuffix(".") or name
     return str(int(name)) if _WHOLE_NUMBER.fullmatch(name) else name.casefold()
 
 
