@@ -319,6 +319,12 @@ def test_given_labels_are_all_used_and_a_fifth_tests(tmp_path, run):
         run(*words, "method=ideal")
 
 
+def test_check_notices_a_folder_of_sites(tmp_path, twopfl):
+    class_folders(tmp_path / "sites/north", 2)
+    assert "If they are sites" in twopfl("check", "sites").stdout
+    assert "If they are sites" not in twopfl("check", "sites/north").stdout
+
+
 def test_check_lists_every_problem(tmp_path, twopfl):
     data = class_folders(tmp_path / "data/train", 2).parent
     assert "No problems" in twopfl("check", data).stdout

@@ -59,6 +59,7 @@ def examine(path: Path, side: int | None, declared: Sequence[str] | None) -> Fin
             catalogue.problems + files.decode_problems(catalogue.files, batch.failures),
             catalogue.notes + list(filter(None, [files.left_out(catalogue, dataset)])),
         )
+        findings.notes.extend(_folder_of_sites(catalogue))
         unreadable = {catalogue.files[position] for position in batch.failures}
     findings.problems.extend(_class_problems(dataset, declared))
     if len(dataset.classes) == 1:
@@ -97,6 +98,16 @@ def _count_table(dataset: Dataset) -> Iterator[str]:
     yield "  " + "Class".ljust(width) + "".join(f"{split:>10}" for split in dataset.splits)
     for row in [*range(1, len(names)), 0]:
         yield "  " + names[row].ljust(width) + "".join(f"{column[row]:>10,}" for column in counts)
+
+
+def _folder_of_sites(catalogue: Catalogue) -> Iterator[str]:
+    rows = zip(catalogue.files, catalogue.labels, strict=True)
+    nested = {label for file, label in rows if file.count("/") > 1 and file.startswith(f"{label}/")}
+    if nested:
+        yield (
+            f"{listing(sorted(nested))}: read as classes, though they hold folders. "
+            "If they are sites, check each by itself."
+        )
 
 
 def _class_problems(dataset: Dataset, declared: Sequence[str] | None) -> Iterator[str]:
