@@ -123,7 +123,7 @@ def test_an_experiment_ends_with_its_report_and_a_run_repeats_from_its_folder(tw
     assert "To come within one point of that, 2pfl needs" in swept.stdout
     assert "The price of labelling" in (tmp_path / "s/report.html").read_text()
 
-    first = Finished(next(tmp_path.glob("s/method=2pfl*")))
+    first = Finished(next(tmp_path.glob("s/*method=2pfl*")))
     assert twopfl("run", "--from", first.folder, "out=again", "report=false").returncode == 0
     assert Finished(tmp_path / "again").model == first.model
     assert {"torch", "flwr", "cores", "device"} <= set(first.result.environment)
