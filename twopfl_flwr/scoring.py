@@ -1,4 +1,7 @@
-"""Scores a model on labelled images that it never trains on. No decision reads these scores."""
+"""Scores a model on labelled images that it never trains on. No decision reads these scores.
+
+Importing scikit-learn for them would cost every job over a second, so tests compare them with it.
+"""
 
 from collections.abc import Sequence
 
@@ -26,8 +29,6 @@ def count(probabilities: NDArray[np.float64], labels: Integers, detailed: bool) 
 
 
 def _detail(probabilities: NDArray[np.float64], labels: Integers) -> Detail:
-    from sklearn.metrics import roc_auc_score
-
     confidence, right = probabilities.max(1), probabilities.argmax(1) == labels
     images, correct, promised = (
         np.histogram(confidence, CALIBRATION_BINS, (0, 1), weights=weights)[0].tolist()
@@ -36,12 +37,18 @@ def _detail(probabilities: NDArray[np.float64], labels: Integers) -> Detail:
     members = np.bincount(labels, minlength=probabilities.shape[1])
     pairs = (members * (len(labels) - members)).tolist()
     ranked_twice = [
-        total and round(2 * total * roc_auc_score(labels == label, probabilities[:, label]))
-        for label, total in enumerate(pairs)
+        _ranked_twice(column[labels == label], column[labels != label])
+        for label, column in enumerate(probabilities.T)
     ]
     return Detail(
         images=images, correct=correct, promised=promised, pairs=pairs, ranked_twice=ranked_twice
     )
+
+
+def _ranked_twice(inside: NDArray[np.float64], outside: NDArray[np.float64]) -> int:
+    """A pair in the right order counts twice, and a tie once."""
+    outside = np.sort(outside)
+    return int(np.sum(outside.searchsorted(inside, "left") + outside.searchsorted(inside, "right")))
 
 
 def in_whole_numbers(scores: Scores) -> Scores:
@@ -65,28 +72,21 @@ def accuracy(confusion: Confusion) -> float:
 
 
 def metrics(confusion: Confusion, detail: Detail) -> Metrics:
-    from sklearn.metrics import mean_absolute_error, precision_recall_fscore_support
-
     table = np.array(confusion)
-    true, predicted = table.nonzero()
-    _, recall, f1, _ = precision_recall_fscore_support(
-        true,
-        predicted,
-        labels=range(len(table)),
-        sample_weight=table[true, predicted],
-        zero_division=np.nan,
-    )
+    with np.errstate(invalid="ignore"):  # A class that does not occur gets NaN.
+        recall = table.diagonal() / table.sum(1)
+        f1 = 2 * table.diagonal() / (table.sum(0) + table.sum(1))
     aucs = [
         right / (2 * pairs)
         for right, pairs in zip(detail.ranked_twice, detail.pairs, strict=True)
         if pairs
     ]
-    rates = np.array([detail.correct, detail.promised]) / np.maximum(detail.images, 1)
+    gaps = np.abs(np.subtract(detail.correct, detail.promised))
     return Metrics(
         accuracy=accuracy(confusion),
         balanced_accuracy=np.nanmean(recall),
         macro_f1=np.nanmean(f1),
         recall=[None if np.isnan(share) else share for share in recall],
         auc=float(np.mean(aucs)) if aucs else None,
-        calibration_error=mean_absolute_error(*rates, sample_weight=detail.images),
+        calibration_error=gaps.sum() / sum(detail.images),
     )
