@@ -99,6 +99,12 @@ def test_a_job_downloads_once(tmp_path, server, monkeypatch, run):
     assert sorted(fetched) == sorted(f"/{name}" for name, _ in 2 * resources)
 
 
+def test_the_default_data_needs_no_cache(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TWOPFL_CACHE", str(tmp_path / "file/cache"))
+    assert len(load().classes) == 10
+
+
 def test_a_failed_download_says_which_file_goes_where(tmp_path, server, monkeypatch):
     monkeypatch.setattr(MNIST, "mirrors", [server[1]])
     monkeypatch.setitem(INFO["bloodmnist"], "url_64", f"{server[1]}blood.npz")

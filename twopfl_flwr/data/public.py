@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from twopfl_flwr.config.schema import DatasetSettings
+from twopfl_flwr.data.cache import cache_folder
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.npz import read_npz
 from twopfl_flwr.errors import TwopflError
@@ -79,7 +80,9 @@ def _idx_files(
     parts = []
     for train in (True, False):
         try:
-            part = Downloading(root, train=train, download=True, **options)
+            # Of jobs that start together, one downloads, and the others wait for whole files.
+            with cache_folder("download", raw):
+                part = Downloading(root, train=train, download=True, **options)
             pixels, labels = part.data.numpy(), part.targets.numpy() - first_label
             classes = tuple(part.classes[first_label:])
             if len(pixels) != len(labels) or not 0 <= labels.min() <= labels.max() < len(classes):
@@ -92,7 +95,7 @@ def _idx_files(
 
 def _medmnist(settings: DatasetSettings) -> Dataset:
     from medmnist import INFO
-    from torchvision.datasets.utils import check_integrity, download_url
+    from torchvision.datasets.utils import check_integrity
 
     name = str(settings.name).lower()
     usable = [key for key in INFO if "3d" not in key and "multi-label" not in INFO[key]["task"]]
@@ -112,13 +115,8 @@ def _medmnist(settings: DatasetSettings) -> Dataset:
     url, md5 = info[f"url{suffix}"], info[f"MD5{suffix}"]
     remedy = f"Put {path.name} from {url} in {path.parent}."
     if not path.exists():
-        log.info("Downloading %s to %s", path.name, path.parent)
-        partial = path.with_suffix(".part")
-        try:
-            download_url(url, path.parent, partial.name, md5)
-        except _DOWNLOAD_ERRORS as error:
-            raise TwopflError(f"Could not download {path.name}. {remedy}") from error
-        partial.replace(path)
+        with cache_folder("download", path):
+            _download(url, path, md5, remedy)
     elif not check_integrity(path, md5):
         raise TwopflError(
             f"{path} is damaged, or is not MedMNIST's own file. {remedy} "
@@ -126,6 +124,20 @@ def _medmnist(settings: DatasetSettings) -> Dataset:
         )
     dataset = read_npz(path)
     return replace(dataset, classes=tuple(info["label"][value] for value in dataset.classes))
+
+
+def _download(url: str, path: Path, md5: str, remedy: str) -> None:
+    from torchvision.datasets.utils import download_url
+
+    if path.exists():  # Another job fetched it while this one waited.
+        return
+    log.info("Downloading %s to %s", path.name, path.parent)
+    partial = path.with_suffix(".part")
+    try:
+        download_url(url, path.parent, partial.name, md5)
+    except _DOWNLOAD_ERRORS as error:
+        raise TwopflError(f"Could not download {path.name}. {remedy}") from error
+    partial.replace(path)
 
 
 LOADERS: dict[str, Callable[[DatasetSettings], Dataset]] = {

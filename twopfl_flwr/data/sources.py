@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from twopfl_flwr.config.schema import DatasetSettings
 from twopfl_flwr.data import public
-from twopfl_flwr.data.cache import cache_folder
 from twopfl_flwr.data.classes import check_count, renumber
 from twopfl_flwr.data.files import read_all
 from twopfl_flwr.data.images import UNLABELLED, Dataset, split_every
@@ -36,12 +35,7 @@ def server_data(settings: DatasetSettings, search: bool) -> Dataset:
 
 @lru_cache(maxsize=1)
 def cached_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    if settings.source == "files":
-        dataset = _files(settings)
-    else:
-        # Of jobs that start together, one downloads and the others wait.
-        with cache_folder("download", settings.path):
-            dataset = public.LOADERS[settings.source](settings)
+    dataset = (_files if settings.source == "files" else public.LOADERS[settings.source])(settings)
     return with_validation(dataset) if search else dataset
 
 
