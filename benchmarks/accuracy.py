@@ -34,12 +34,12 @@ ROWS = {
         for name in ("photos", "letters", "shoes")
     },
     "fashion-subset": (
-        "dataset=files protocol=half-percent protocol.labels=300 rounds=[4,3,2] "
+        "dataset=files protocol=half-percent protocol.labels=300 rounds=[8,3,2] "
         "dataset.mirror=true dataset.shift=0.05",
         "fashion-subset.npz",
     ),
     "mnist-subset": (
-        "dataset=files protocol=scarce protocol.labels=120 rounds=[4,3,2] dataset.warp=0.15",
+        "dataset=files protocol=scarce protocol.labels=120 rounds=[8,3,2] dataset.warp=0.15",
         "mnist-subset.npz",
     ),
 }
@@ -48,17 +48,16 @@ ABLATIONS = [
     "",
     "method=labels-only",
     "recipe.optimiser.orthogonal_rate=0",
-    "recipe.mixup=0",
     "recipe.strong=0",
     "recipe.adjust_logits=false",
     "recipe.balance=0",
     "recipe.weighting=images",
     "recipe.class_bias=false",
+    "recipe.unmix=false",
     "recipe.label_share=0",
     "recipe.labelling.neighbours=0",
     "recipe.labelling.fit_shares=false",
     "recipe.labelling.anchor=false",
-    "recipe.labelling.temperature=0",
     *(f"threshold.schedule=fixed threshold.value={phi}" for phi in (0.5, 0.7, 0.9)),
 ]
 POSTER_METHODS = ["ideal", "fedavg", "pl-fl", "lpl-fl", "2pfl"]

@@ -28,7 +28,7 @@ def tally_of(sites, bias, rng):
     labels = sum(np.bincount(one.labels, minlength=3) for one in sites).tolist()
     tally, network = Tally(3), SimpleNamespace(infer=infer)
     for one in sites:
-        balance = measure_balance(network, one, np.arange(len(one.labels)), labels, rng)
+        balance = measure_balance(network, one, np.arange(len(one.labels)), labels, None, rng)
         tally.balance += [balance.due, balance.given]
     return tally
 
@@ -49,4 +49,4 @@ def test_a_lost_class_is_won_back_however_the_labels_are_spread(sites, seed):
 )
 def test_no_balance_comes_close_to_a_single_image(own, everyone):
     positions, rng = np.arange(sum(own)), np.random.default_rng(0)
-    assert measure_balance(None, site(*own), positions, everyone, rng) is None
+    assert measure_balance(None, site(*own), positions, everyone, None, rng) is None

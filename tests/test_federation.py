@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from omegaconf import OmegaConf
 
-from twopfl_flwr.client import handlers, simulation
+from twopfl_flwr.client import handlers, simulation, work
 from twopfl_flwr.config.compose import compose, validate
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Labelled
@@ -20,6 +20,7 @@ from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import to_tensor
+from twopfl_flwr.strategy import twopfl
 from twopfl_flwr.strategy.steering import Steering
 
 
@@ -72,11 +73,11 @@ def test_phi_falls_across_its_range(run):
 
 
 def test_a_seed_fixes_the_model_whatever_the_order_of_replies(run, monkeypatch):
-    in_order, work = run("workers=1"), handlers.work
+    in_order, answer = run("workers=1"), handlers.work
 
     def late(*arguments):
         time.sleep(random.uniform(0, 0.05))
-        return work(*arguments)
+        return answer(*arguments)
 
     monkeypatch.setattr(handlers, "work", late)
     assert run("workers=7").model == in_order.model
@@ -84,12 +85,12 @@ def test_a_seed_fixes_the_model_whatever_the_order_of_replies(run, monkeypatch):
 
 
 def test_losing_every_cache_changes_nothing(run, monkeypatch):
-    cached, work = run(), handlers.work
+    cached, answer = run(), handlers.work
 
     def forgetful(*arguments):
         handlers._cached_pool.cache_clear()
         simulation._shares.cache_clear()
-        return work(*arguments)
+        return answer(*arguments)
 
     monkeypatch.setattr(handlers, "work", forgetful)
     assert run().model == cached.model
@@ -204,3 +205,44 @@ def test_every_round_is_validated_on_the_same_images(run, monkeypatch):
     run("participation=0.3", "rounds=[3,2,1]")
     assert judged[1] > 0
     assert judged[1:] == [judged[1]] * 5
+
+
+def test_a_client_that_trains_alone_takes_more_steps(run):
+    job = run(
+        "protocol=one-labelled",
+        "recipe.alternate_from=0",
+        "recipe.epochs=9",
+        "recipe.alone=3",
+        "threshold.range=[0,0]",
+    )
+    steps = [(r["clients"], r["images_trained"] / r["clients"] / 32) for r in job.rounds]
+    assert steps == [(1, 18), (1, 18), (10, 6), (1, 18), (10, 6), (1, 18)]
+
+
+def test_true_labels_are_distorted_as_far_as_their_class_is_scarce(run, npz, monkeypatch):
+    lessons, batches = [], work.batches
+    monkeypatch.setattr(work, "batches", lambda *given: lessons.append(given[0]) or batches(*given))
+    labels = np.repeat([0, 1, 2], [2, 50, 1748])
+    run(
+        *npz(count=1800, train_labels=labels),
+        "protocol.clients=1",
+        "rounds=[1,0,0]",
+        "recipe.scarce=1",
+    )
+    (lesson,) = lessons
+    assert lesson.distortion == pytest.approx(np.array([0.9, 0.5, 0])[lesson.targets.argmax(1)])
+
+
+def test_the_saved_model_holds_the_shift_and_sites_are_asked_from_the_end_of_phase_1(
+    run, monkeypatch
+):
+    asked = []
+
+    def unmix(shift, sites, classes):
+        asked.append(len(sites))
+        return [99] + [0] * 9 if len(asked) == 5 else None
+
+    monkeypatch.setattr(twopfl, "unmix", unmix)
+    job = run("protocol.clients=6", "protocol.mix=[1,0,5]", "protocol.alpha=99", "rounds=[3,1,1]")
+    assert asked == [0, 0, 5, 5, 5]
+    assert job.result.recall == [1] + [0] * 9

@@ -161,7 +161,7 @@ def test_each_image_is_drawn_its_share_of_the_times(weights, draws):
 
 def test_true_labels_and_rare_classes_are_drawn_more():
     targets = F.one_hot(torch.tensor([0, 0, 0, 0, 1])).float()
-    lesson = Lesson(None, targets, true_labels=1, label_worth=4)
+    lesson = Lesson(None, targets, None, true_labels=1, label_worth=4)
     assert lesson.emphasis(0).tolist() == [0.5, 0.125, 0.125, 0.125, 0.125]
     assert lesson.emphasis(0.5)[4] > lesson.emphasis(0.5)[3]
 
@@ -170,10 +170,6 @@ def test_a_pseudo_label_must_reach_the_phi_of_its_class():
     probabilities = torch.tensor([[0.75, 0.25], [0.25, 0.75], [0.0, 1.0], [0.6, 0.4]])
     assert labelling.accept(probabilities, [0.75, 0.9]).tolist() == [True, False, True, False]
     assert labelling.histogram(probabilities, 4) == [[0, 0, 1, 1], [0, 0, 0, 2]]
-    assert labelling.sharpen(probabilities, 0).tolist() == [[1, 0], [0, 1], [0, 1], [1, 0]]
-    assert torch.allclose(
-        labelling.sharpen(probabilities, 0.5)[[0, 2]], torch.tensor([[0.9, 0.1], [0, 1]])
-    )
 
 
 def test_class_shares_and_neighbours_each_mend_noisy_labels():

@@ -152,6 +152,7 @@ TAMPERINGS = {
     "too many right": counts("validation", correct=999),
     "ragged": counts("confidence"),
     "ragged totals": counts("predicted"),
+    "ragged contests": counts("contests"),
 }
 
 

@@ -24,6 +24,9 @@ Weights = NDArray[np.float32]
 CONFIDENCE_BINS = 20
 Histogram = list[list[Count]]
 Confusion = list[list[Count]]  # Images by true class, then by predicted class.
+# Rows of: a predicted class, the runner-up, the first's lead in whole logits, and how many images.
+Contests = list[tuple[Count, Count, Count, PositiveCount]]
+LARGEST_LEAD = 8
 BALANCE_UNITS = 100  # What all the labels of a class weigh together in a `Balance`.
 # One folder name that is not hidden, as the server must not choose a path on a site.
 RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
@@ -110,6 +113,8 @@ class Task(Request):
     round: PositiveCount
     labels_by_class: list[Count]  # In the whole federation.
     balance: bool = False  # Asks for a `Balance`.
+    contests: bool = False  # Asks for the `Contests` among its unlabelled images.
+    shift: list[float] | None = None  # The part of the model's class bias that unmixing gave.
     # The model has not seen the held-out labels, so they can judge it.
     validate_model: bool = False
     hold_out: bool = False  # Keep them out of this round's training too.
@@ -178,6 +183,7 @@ class Report(Body):
     balance: Balance | None = None
     confidence: Histogram | None = None  # Of its pseudo-labels, which draw on its class mix.
     predicted: list[Count] | None = None  # The classes that the model gives them by itself.
+    contests: Contests | None = None
     pseudo_labels: Acceptance | None = None
     survey: Acceptance | None = None
     test: Scores | None = None

@@ -21,6 +21,7 @@ def measure_balance(
     site: Site,
     positions: Integers,
     federation_labels: list[int],
+    shift: list[float] | None,
     rng: np.random.Generator,
 ) -> Balance | None:
     """Images are weighted so that, over the federation, every class counts the same."""
@@ -36,6 +37,7 @@ def measure_balance(
     if weights.max() > _MOST_FOR_ONE * weights.sum():
         return None
     logits, _ = network.infer(site.images[positions[taken]])
+    logits -= logits.new_tensor(shift or 0)  # Or the class bias would undo it.
     margins = _MARGIN * logits.new_tensor(federation_labels).add(1).rsqrt()
     given = weights @ ((logits - margins) / _TEMPERATURE).softmax(1).cpu().numpy()
     # Rounding at random keeps the sum over many small sites true.

@@ -16,6 +16,7 @@ from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
 from twopfl_flwr.messages import (
     CONFIDENCE_BINS,
+    LARGEST_LEAD,
     Acceptance,
     Report,
     Scores,
@@ -33,6 +34,9 @@ from twopfl_flwr.stopwatch import Stopwatch
 # scaled by label frequency, because a class with few labels has few to push back.
 _TRUE_FLOOR, _PSEUDO_FLOOR = 0.01, 0.001
 _WARM_UP_STEPS = 20
+# A class with fewer labels, both in number and as a share of the mean class's, is drawn so often
+# that its images are soon known by heart, unless they are distorted.
+_AMPLE_LABELS, _AMPLE_SHARE = 200, 1 / 3
 
 
 def perform(
@@ -48,7 +52,7 @@ def perform(
         balance = None
         if task.balance:
             rng = generator(settings.seed, "balance", site.name, task.round)
-            balance = measure_balance(network, site, true, task.labels_by_class, rng)
+            balance = measure_balance(network, site, true, task.labels_by_class, task.shift, rng)
         validation = _validate(task, site, held_out, network) if task.validate_model else None
         exam = site.exam(settings.recipe.hold_out) if task.score else None
         test = _score(network, exam, task.score == "all")
@@ -56,14 +60,16 @@ def perform(
 
     thresholds = task.training.thresholds if task.training else None
     probabilities = torch.empty(0, site.classes, device=network.device)
-    predicted = None
+    predicted = contests = None
     with clock.timing("pseudo_labelling"):
-        if len(site.unlabelled) and (thresholds or task.survey):
+        if len(site.unlabelled) and (thresholds or task.survey or task.contests):
             logits, features = network.infer(site.unlabelled)
-            probabilities = labelling.refine(
-                logits, features, settings.recipe.labelling, task.anchor
-            )
-            predicted = logits.argmax(1).bincount(minlength=site.classes).tolist()
+            contests = labelling.contests(logits, LARGEST_LEAD) if task.contests else None
+            if thresholds or task.survey:
+                probabilities = labelling.refine(
+                    logits, features, settings.recipe.labelling, task.anchor
+                )
+                predicted = logits.argmax(1).bincount(minlength=site.classes).tolist()
         accepted, pseudo_labels = _accept(probabilities, thresholds, mark)
         _, survey = _accept(probabilities, task.survey, mark)
 
@@ -83,6 +89,7 @@ def perform(
         if len(probabilities)
         else None,
         predicted=predicted,
+        contests=contests,
         pseudo_labels=pseudo_labels,
         survey=survey,
         test=test,
@@ -108,9 +115,11 @@ def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> V
         counts = np.bincount(np.delete(site.labels, held_out), minlength=site.classes)
         probabilities = labelling.reweigh(probabilities, logits.new_tensor(counts))
     right = probabilities.argmax(1) == truth
+    # The shift serves other class mixes than these labels', where it would look like harm.
+    unshifted = logits - logits.new_tensor(task.shift or 0)
     return Validation(
         images=len(truth),
-        correct=int((logits.argmax(1) == truth).sum()),
+        correct=int((unshifted.argmax(1) == truth).sum()),
         labelled=labelling.histogram(probabilities, CONFIDENCE_BINS),
         labelled_correctly=labelling.histogram(probabilities[right], CONFIDENCE_BINS),
     )
@@ -136,12 +145,14 @@ def _lesson(
     accepted: Integers,
     probabilities: Tensor,
 ) -> Lesson:
-    true_targets = F.one_hot(torch.from_numpy(site.labels[true]), site.classes).to(probabilities)
-    temperature = task.settings.recipe.labelling.temperature
-    pseudo_targets = labelling.sharpen(probabilities[torch.from_numpy(accepted)], temperature)
+    recipe, counts = task.settings.recipe, np.array(task.labels_by_class)
+    labels = probabilities.argmax(1).cpu().numpy()[accepted]
+    labels = np.concatenate([site.labels[true], labels])
+    scarcity = (1 - np.sqrt(counts / min(_AMPLE_LABELS, _AMPLE_SHARE * counts.mean()))).clip(min=0)
     return Lesson(
         site.images[np.concatenate([true, len(site.labels) + accepted])],
-        torch.cat([true_targets, pseudo_targets]),
+        F.one_hot(torch.from_numpy(labels), site.classes).to(probabilities),
+        np.append(recipe.scarce * scarcity[site.labels[true]], [recipe.strong] * len(accepted)),
         len(true),
         training.label_worth,
     )

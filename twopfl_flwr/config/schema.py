@@ -149,7 +149,6 @@ class Labelling(Frozen):
     neighbours: Count
     fit_shares: bool
     anchor: bool
-    temperature: Amount
 
 
 class Recipe(Frozen):
@@ -159,16 +158,19 @@ class Recipe(Frozen):
     min_steps: PositiveCount
     max_steps: PositiveCount
     equal_steps: bool
+    alone: Annotated[PositiveCount, Field(le=100)]
     learning_rate: Annotated[float, Field(gt=0, le=10)]
     decay: tuple[Span, Span, Span]
     optimiser: Optimiser
     mixup: Amount
     augment: bool
     strong: Fraction
+    scarce: Annotated[float, Field(ge=0, le=2)]
     adjust_logits: bool
     balance: Fraction
     weighting: Literal["type", "images", "classes"]
     class_bias: bool
+    unmix: bool
     label_share: Annotated[float, Field(ge=0, lt=1)]
     alternate_from: Count | None
     hold_out: Annotated[float, Field(ge=0, le=0.5)]
@@ -176,9 +178,11 @@ class Recipe(Frozen):
     schedule: Schedule
     labelling: Labelling
 
-    def steps_for(self, images: float) -> int:
-        wanted = math.ceil(self.epochs * images / self.batch_size)
-        return min(max(wanted, self.min_steps), self.max_steps)
+    def steps_for(self, images: float, alone: bool = False) -> int:
+        """A client that trains `alone` has no others to drift from, so it can go further."""
+        factor = self.alone if alone else 1
+        wanted = math.ceil(factor * self.epochs * images / self.batch_size)
+        return min(max(wanted, self.min_steps), factor * self.max_steps)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -20,7 +20,8 @@ class Lesson:
     """What a client trains on in one round: true labels first, then pseudo-labels."""
 
     images: Images
-    targets: Tensor  # Class probabilities.
+    targets: Tensor  # One-hot, for MixUp to blend.
+    distortion: NDArray[np.float64]  # Beyond the data set's own augmentation.
     true_labels: int
     label_worth: float
 
@@ -58,7 +59,7 @@ def batches(
         picks = order[start : start + block]
         images = to_tensor(lesson.images[picks], device)
         if recipe.augment:
-            images = augmentation(images, recipe.strong * (picks >= lesson.true_labels), rng)
+            images = augmentation(images, lesson.distortion[picks], rng)
         targets = lesson.targets[torch.from_numpy(picks).to(device)]
         images, targets = mix_up(images, targets, recipe.mixup, rng)
         yield from zip(images.split(size), targets.split(size), strict=True)

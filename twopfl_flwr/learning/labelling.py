@@ -1,7 +1,8 @@
-"""Pseudo-labelling: from a model's outputs to class probabilities, and on to targets."""
+"""Pseudo-labelling: from a model's outputs to class probabilities, and on to counts."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -98,13 +99,6 @@ def accept(probabilities: Tensor, thresholds: list[float]) -> Tensor:
     return confidence >= probabilities.new_tensor(thresholds)[predicted]
 
 
-def sharpen(probabilities: Tensor, temperature: float) -> Tensor:
-    """Training targets. Temperature 0 gives hard labels."""
-    if temperature:
-        return (probabilities.log() / temperature).softmax(1)
-    return F.one_hot(probabilities.argmax(1), probabilities.shape[1]).float()
-
-
 def histogram(probabilities: Tensor, bins: int) -> list[list[int]]:
     """Counts by predicted class and confidence."""
     classes = probabilities.shape[1]
@@ -112,3 +106,11 @@ def histogram(probabilities: Tensor, bins: int) -> list[list[int]]:
     cells = predicted * bins + (confidence * bins).long().clamp(0, bins - 1)
     counts: list[list[int]] = cells.bincount(minlength=classes * bins).view(classes, bins).tolist()
     return counts
+
+
+def contests(logits: Tensor, largest_lead: int) -> list[tuple[int, int, int, int]]:
+    """Counts by predicted class, runner-up and the lead of the one over the other."""
+    values, classes = (part.cpu().numpy() for part in logits.topk(2))
+    leads = np.rint(values[:, 0] - values[:, 1]).clip(0, largest_lead).astype(int)
+    rows, counts = np.unique(np.column_stack([classes, leads]), axis=0, return_counts=True)
+    return list(map(tuple, np.column_stack([rows, counts]).tolist()))

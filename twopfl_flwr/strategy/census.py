@@ -7,6 +7,7 @@ import numpy as np
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.messages import Profile
 from twopfl_flwr.strategy.averaging import label_worth
+from twopfl_flwr.strategy.unmixing import witnesses
 
 
 class Census:
@@ -22,6 +23,7 @@ class Census:
         counts = np.add(self.labels_by_class, 1)
         by_class = settings.recipe.weighting == "classes"
         self._rarity = counts.mean() / counts if by_class else np.ones(len(counts))
+        self.witnesses = witnesses(used, len(counts))
         self.worth = label_worth(settings.recipe.label_share, self.labelled, self._unlabelled)
 
     def label_mass(self, client: Profile) -> float:

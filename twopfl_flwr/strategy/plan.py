@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from twopfl_flwr.config.schema import Phase, Settings
+from twopfl_flwr.messages import Profile
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,11 @@ class Round:
     learning_rates: tuple[float, float]
     pseudo_label: bool
     hold_out: bool
+
+    def images_of(self, client: Profile) -> int:
+        """The most that it has to train on."""
+        usable = client.labelled + self.pseudo_label * client.unlabelled
+        return usable if client.type in self.phase.types else 0
 
 
 def plan_rounds(settings: Settings, labelled: int) -> list[Round]:

@@ -16,7 +16,8 @@ class Progress(BaseModel):
 
     course: Course
     anchors: Anchors = {}
-    bias: list[float] | None = None
+    bias: list[float] | None = None  # From true labels.
+    shift: list[float] | None = None  # From unmixing. The model's class bias is their sum.
     last_round: RoundRecord | None = None
 
 

@@ -45,6 +45,15 @@ class Steering:
             number > 1 and self.round(number - 1).phase != self.round(number).phase
         )
 
+    def unmixes(self, number: int) -> bool:
+        """From the round before the first pseudo-labels, as they set the course for the rest."""
+        turns = self._labelling_rounds
+        return (
+            self._settings.recipe.unmix
+            and number > 2
+            and (number in turns or [number + 1] == turns[:1])
+        )
+
     def can_validate(self, number: int) -> bool:
         """Held-out labels can judge a model until it has trained on them."""
         return number > 1 and self.round(number - 1).hold_out

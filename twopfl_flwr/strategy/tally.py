@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Histogram, Report, Scores
+from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Contests, Histogram, Report, Scores
 from twopfl_flwr.stopwatch import Stopwatch
 
 
@@ -43,6 +43,7 @@ class Tally:
         self.predicted = np.zeros(classes, np.int64)
         self.balance = np.zeros((2, classes), np.int64)  # Due, and given.
         self.in_balance: set[str] = set()
+        self.contests: list[Contests] = []
         self.clock = Stopwatch()
         # These three are by client.
         self.confidence: dict[str, Histogram] = {}
@@ -62,6 +63,8 @@ class Tally:
             self.confidence[client] = report.confidence
         if report.predicted:
             self.predicted += report.predicted
+        if report.contests:
+            self.contests.append(report.contests)
         if report.balance:
             self.balance += [report.balance.due, report.balance.given]
             self.in_balance.add(client)

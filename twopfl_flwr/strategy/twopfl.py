@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
@@ -23,6 +24,7 @@ from twopfl_flwr.strategy.roster import of_types, sample
 from twopfl_flwr.strategy.steering import Steering
 from twopfl_flwr.strategy.tally import Tally
 from twopfl_flwr.strategy.thresholds import Choice
+from twopfl_flwr.strategy.unmixing import unmix
 from twopfl_flwr.strategy.vetting import Unsound, vet
 
 log = logging.getLogger(__name__)
@@ -71,7 +73,7 @@ class TwoPFL(Strategy):
             arrays = self._exchange(grid, number, arrays) or arrays
             self._learn_from(number)
             weights = from_record(arrays)
-            weights[self._anatomy.class_bias] = progress.bias or 0
+            weights[self._anatomy.class_bias] = np.add(progress.bias or 0, progress.shift or 0)
             arrays = to_record(weights)
             progress.last_round = self._round_record(number, time.perf_counter() - started)
             self._observer.progressed(weights)
@@ -94,13 +96,12 @@ class TwoPFL(Strategy):
         self._phi, self._survey = self._steering.begin(server_round)
         eligible = of_types(self._roll.present, current.phase.types)
         sampled = sample(eligible, settings.participation, settings.seed, server_round)
-        sizes = {
-            node: size
-            for node, client in sampled.items()
-            if (size := client.labelled + current.pseudo_label * client.unlabelled)
-        }
+        sizes = {node: n for node, client in sampled.items() if (n := current.images_of(client))}
+        # A site is not alone just because the others are missing or were not sampled.
+        alone = np.count_nonzero([current.images_of(c) for c in self._roll.known.values()]) == 1
         # If large clients took more steps as well as weighing more, their classes would take over.
-        common_steps = settings.recipe.steps_for(sum(sizes.values()) / max(len(sizes), 1))
+        mean_size = sum(sizes.values()) / max(len(sizes), 1)
+        common_steps = settings.recipe.steps_for(mean_size, alone)
         training = Training(
             steps=common_steps if settings.recipe.equal_steps else None,
             learning_rates=current.learning_rates,
@@ -112,6 +113,7 @@ class TwoPFL(Strategy):
             hold_out=current.hold_out,
             # The first models are too raw to learn a bias from.
             balance=settings.recipe.class_bias and server_round > 2,
+            contests=self._steering.unmixes(server_round),
             score="accuracy" if server_round > 1 and not self._observer.has_test_set else None,
         )
         # The longest jobs go first, so that no worker is left with one at the end.
@@ -176,6 +178,9 @@ class TwoPFL(Strategy):
         # Without most of a class's labels, that class would seem to be given far too often.
         if self._census.hold_most_of_every_class(tally.in_balance):
             progress.bias = corrected(progress.bias, tally)
+        progress.shift = unmix(progress.shift, tally.contests, self._classes)
+        if progress.course.stopped_after:
+            progress.shift = None
 
     def _updates(self, replies: Iterable[Message]) -> Iterator[tuple[Profile, Update, Weights]]:
         """Tally the sound replies, which come in the order sent, and yield those that trained."""
@@ -198,13 +203,22 @@ class TwoPFL(Strategy):
     def _task(self, number: int) -> Task:
         survey = self._survey.by_class if self._survey else None
         labels = self._census.labels_by_class
-        return Task(settings=self._settings, round=number, labels_by_class=labels, survey=survey)
+        return Task(
+            settings=self._settings,
+            round=number,
+            labels_by_class=labels,
+            survey=survey,
+            shift=self._progress.shift,
+        )
 
     def _fitted(self, task: Task, client: Profile) -> Task:
         if client.type in self._census.types:
-            return task.but(anchor=self._progress.anchors.get(client.name))
+            return task.but(
+                anchor=self._progress.anchors.get(client.name),
+                contests=task.contests and client.name in self._census.witnesses,
+            )
         # A client that the method leaves out only scores the model.
-        return task.but(survey=None, validate_model=False, balance=False)
+        return task.but(survey=None, validate_model=False, balance=False, contests=False)
 
     def _messages(self, arrays: ArrayRecord, orders: dict[int, Task]) -> list[Message]:
         present = self._roll.present
@@ -256,7 +270,8 @@ class TwoPFL(Strategy):
 
 def _has_something_to_report(client: Profile, task: Task) -> bool:
     return bool(
-        (task.survey and client.unlabelled)
+        task.contests
+        or (task.survey and client.unlabelled)
         or (task.validate_model and client.held_out)
         or (task.balance and client.labelled)
         or (task.score and client.scored_on)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from twopfl_flwr.messages import (
     BALANCE_UNITS,
     CONFIDENCE_BINS,
+    LARGEST_LEAD,
     Profile,
     Report,
     Scores,
@@ -56,7 +57,7 @@ def _counts_are_possible(report: Report, task: Task, client: Profile) -> bool:
             update.true_labels <= client.labelled,
             update.pseudo_labels <= (client.unlabelled if training and training.thresholds else 0),
             update.true_labels + update.pseudo_labels > 0,
-            update.images_trained <= recipe.max_steps * recipe.batch_size,
+            update.images_trained <= recipe.alone * recipe.max_steps * recipe.batch_size,
         ]
     for counts in filter(None, (report.pseudo_labels, report.survey)):
         checks.append((counts.correct or 0) <= counts.accepted <= counts.unlabelled)
@@ -65,6 +66,10 @@ def _counts_are_possible(report: Report, task: Task, client: Profile) -> bool:
         checks.append(_is_table(report.confidence, shape, client.unlabelled))
     if report.predicted is not None or report.confidence is not None:
         checks.append(_is_table([report.predicted or []], (1, classes), client.unlabelled))
+    if report.contests is not None:
+        rows = np.array(report.contests)
+        checks += [task.contests, rows[:, 3].sum() == client.unlabelled]
+        checks.append(bool((rows[:, :3] < [classes, classes, LARGEST_LEAD + 1]).all()))
     if balance := report.balance:
         weights = np.array([balance.due, balance.given])
         most = BALANCE_UNITS * np.count_nonzero(client.labels_by_class) + classes
