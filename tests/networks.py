@@ -14,3 +14,16 @@ class Net(nn.Module):
     def forward(self, images):
         maps = self.conv(self.fixed(images)).relu()
         return self.out(self.drop(maps.view(len(maps), -1)))
+
+
+class Masking(nn.Linear):
+    """Fails under autocast, where its logits and its blank are of different types."""
+
+    def __init__(self, channels, classes):
+        super().__init__(channels, classes)
+
+    def forward(self, images):
+        logits = super().forward(images.mean((2, 3)))
+        kept, positive = images.new_zeros(logits.shape), logits > 0
+        kept[positive] = logits[positive]
+        return kept

@@ -50,17 +50,19 @@ def flatten(model):
 
 
 @pytest.mark.parametrize("name", ["small", "wide", "compact"])
-@pytest.mark.parametrize(
-    ("device", "tolerance"), [("cpu", 0.02), pytest.param("cuda:0", 0.3, marks=needs_gpu)]
-)
-def test_three_steps_match_plain_sgd(name, device, tolerance):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_three_steps_match_plain_sgd(name, device, bfloat16):
     """The tolerance is on the length of the difference, over the length of the update."""
     blueprint, batches, offsets = (
         Blueprint(Model(name=name), (28, 28, 1), 10),
         random_batches(3),
         torch.linspace(-1, 1, 10),
     )
-    with TrainerPool(blueprint, PLAIN, 16, (torch.device(device),), 1).lend() as trainer:
+    # Without bfloat16, cuDNN still multiplies in TensorFloat-32.
+    tolerance = 0.3 if bfloat16 or device != "cpu" else 0.02
+    optimiser = PLAIN.but(bfloat16=bfloat16)
+    with TrainerPool(blueprint, optimiser, 16, (torch.device(device),), 1).lend() as trainer:
         trainer.network.load(initial_weights(blueprint, 0))
         reference = reference_model(trainer.network.model)
         trainer.fit(batches, [0.01] * 3, offsets)
@@ -82,11 +84,19 @@ def test_three_steps_match_plain_sgd(name, device, tolerance):
     assert (trained - after).norm() < tolerance * (after - before).norm()
 
 
+def test_a_users_network_is_left_in_float32(monkeypatch):
+    monkeypatch.setattr("twopfl_flwr.learning.trainer.has_bfloat16", lambda _: True)
+    model = Model(name="custom", target="tests.networks.Masking")
+    network = Network(Blueprint(model, (28, 28, 1), 10), CPU)
+    before = network.weights()
+    Trainer(network, TUNED, 16).fit(random_batches(1), [0.1], torch.zeros(10))
+    assert not np.array_equal(before, network.weights())
+
+
 def test_the_step_never_reads_a_value_back():
     """Meta tensors have no values, so this fails on whatever would break a CUDA graph."""
-    trainer = Trainer(
-        Network(Blueprint(Model(name="compact"), (28, 28, 1), 10), torch.device("meta")), TUNED, 16
-    )
+    network = Network(Blueprint(Model(name="compact"), (28, 28, 1), 10), torch.device("meta"))
+    trainer = Trainer(network, TUNED.but(bfloat16=False), 16)
     trainer.fit(random_batches(1), [0.1], torch.zeros(10))
     assert trainer.network.flat.is_meta
 

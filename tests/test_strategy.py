@@ -149,6 +149,13 @@ def test_harm_first_raises_phi_and_then_stops_pseudo_labels(capsys):
     assert "fell from 90.0% to 70.0%. Going on with true labels only" in capsys.readouterr().out
 
 
+def test_a_dip_that_the_next_true_label_round_mends_is_no_harm():
+    words = ["rounds=[2,8,2]", "recipe.alternate_from=0", "threshold.schedule=fixed"]
+    words.append("threshold.value=0.7")
+    assert steer([0.9, 0.9, *[0.7, 0.9] * 4], *words)[0] == [None, None, *[0.7, None] * 5]
+    assert steer([0.9, 0.9, *[0.7] * 8], *words)[0][2::2] == [0.7, 0.7, 0.9, 0.9, None]
+
+
 def test_patience_ends_a_phase_that_has_levelled_off():
     accuracies = [0.5, 0.6, 0.6, 0.6, 0.6, 0.7, 0.8, 0.9, 0.9, 0.9, 0.9]
     assert steer(accuracies, "rounds=[9,9,2]", "patience=2")[1] == [0] * 5 + [1] * 6 + [2] * 2

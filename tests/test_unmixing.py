@@ -28,20 +28,24 @@ def federation(seed, shares=(1, 1, 1, 1), alpha=0.5, fault=FAULT, looks=0.0):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shares", [(1, 1, 1, 1), (0.3, 2, 1, 0.7)])
 def test_the_shift_mends_the_logits_whatever_the_class_shares(seed, shares):
-    shift = unmix(None, federation(seed, shares), 4)
+    shift = unmix(None, federation(seed, shares), 8, 4)
     assert np.ptp(FAULT + shift - np.log(shares)) < 0.6
 
 
 def test_a_model_that_holds_the_shift_keeps_it():
-    shift = unmix(None, federation(0), 4)
-    assert unmix(shift, federation(0, fault=FAULT + shift), 4) == pytest.approx(shift, abs=0.15)
-    assert unmix(shift, [], 4) == shift
+    shift = unmix(None, federation(0), 8, 4)
+    assert unmix(shift, federation(0, fault=FAULT + shift), 8, 4) == pytest.approx(shift, abs=0.15)
+
+
+def test_the_shift_stays_while_many_sites_are_missing():
+    shift = [1.0, 0, 0, 0]
+    assert unmix(shift, federation(0)[:5], 8, 4) == shift != unmix(shift, federation(0)[:6], 8, 4)
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("alpha", "looks"), [(1e6, 0), (1e6, 0.3), (0.5, 1.5)])
 def test_sites_with_one_mix_or_with_other_looks_cause_next_to_no_shift(seed, alpha, looks):
-    assert np.ptp(unmix(None, federation(seed, alpha=alpha, looks=looks), 4) or 0) < 0.3
+    assert np.ptp(unmix(None, federation(seed, alpha=alpha, looks=looks), 8, 4) or 0) < 0.3
 
 
 def test_the_gradient_is_that_of_the_loss():
@@ -60,6 +64,7 @@ def test_only_enough_large_sites_with_enough_classes_are_asked():
     assert witnesses([*large, small], 3) == set("abcde")
     assert not witnesses([*large[1:], small], 3)
     assert not witnesses(large, 2)
+    assert not witnesses(large, 1000)
 
 
 @pytest.mark.parametrize("rows", [[], [(0, 3, 1, 100)], [(0, 1, 9, 100)], [(0, 1, 1, 101)]])

@@ -17,6 +17,7 @@ BLOCKS = {
     "small": [(16, True), (32, True), (64, True)],
     "wide": [(32, False), (32, True), (64, False), (64, True), (128, True)],
 }[JOB["model"]]
+BFLOAT16 = JOB["tweaked"] and (DEVICE != "cpu" or torch.cpu._is_avx512_bf16_supported())
 
 if JOB["tweaked"]:
     ctypes.CDLL(None).mallopt(-1, 2**30)
@@ -65,7 +66,9 @@ def train(model, batches):
     optimiser = sgd(model.parameters())
     for images, labels in batches:
         optimiser.zero_grad()
-        nn.functional.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE)).backward()
+        with torch.autocast(DEVICE, torch.bfloat16, BFLOAT16):
+            logits = model(images.to(DEVICE))
+        nn.functional.cross_entropy(logits.float(), labels.to(DEVICE)).backward()
         optimiser.step()
 
 

@@ -8,7 +8,7 @@ equal_steps: false
 alone: 1
 learning_rate: 0.05
 decay: [[1, 1], [1, 1], [0.1, 0.1]]
-optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 5, orthogonal_rate: 0}
+optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 5, orthogonal_rate: 0, bfloat16: true}
 mixup: 0.4
 augment: false
 strong: 0

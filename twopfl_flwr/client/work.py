@@ -63,7 +63,8 @@ def perform(
     predicted = contests = None
     with clock.timing("pseudo_labelling"):
         if len(site.unlabelled) and (thresholds or task.survey or task.contests):
-            logits, features = network.infer(site.unlabelled)
+            with trainer.precision():
+                logits, features = network.infer(site.unlabelled)
             contests = labelling.contests(logits, LARGEST_LEAD) if task.contests else None
             if thresholds or task.survey:
                 probabilities = labelling.refine(

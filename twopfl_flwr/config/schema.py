@@ -143,6 +143,7 @@ class Optimiser(Frozen):
     weight_decay: Amount
     clip: PositiveAmount
     orthogonal_rate: Amount
+    bfloat16: bool
 
 
 class Labelling(Frozen):

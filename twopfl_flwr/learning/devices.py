@@ -44,6 +44,13 @@ def default_workers(devices: Sequence[torch.device], threads: int) -> int:
     return max(1, cores() // threads)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware, as emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def pixel_budget(device: torch.device) -> int:
     """Pixels to handle at once: a CPU wants them in its cache, a GPU wants few launches."""
     return 28 * 28 * (4096 if device.type == "cuda" else 128)

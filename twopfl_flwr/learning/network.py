@@ -87,7 +87,7 @@ class Network:
             batch = to_tensor(images[start : start + step], self.device)
             parts = self.model.logits_and_features(batch)
             # Parts kept for later would lie among freed activations, and fragment the heap.
-            outputs = outputs or [part.new_empty(len(images), part.shape[1]) for part in parts]
+            outputs = outputs or [self.flat.new_empty(len(images), p.shape[1]) for p in parts]
             for output, part in zip(outputs, parts, strict=True):
                 output[start : start + step] = part
         logits, features = outputs

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from twopfl_flwr.config.schema import Optimiser
+from twopfl_flwr.config.schema import Model, Optimiser
+from twopfl_flwr.learning.devices import has_bfloat16
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import Momentum
 
@@ -30,8 +31,7 @@ class Trainer:
         self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
         self._logit_offsets = torch.zeros(blueprint.classes, device=device)
         self._rate = torch.zeros((), device=device)
-        on_gpu = device.type == "cuda"
-        self._bfloat16 = on_gpu and torch.cuda.get_device_capability(device) >= (8, 0)
+        self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint.model, device)
         self._run: Callable[[], None] = self._step
         self._seed, self._draws = 0, device.type == "cpu" and self._model_draws()
 
@@ -54,16 +54,17 @@ class Trainer:
             self._rate.fill_(rate)
             self._run()
 
+    def precision(self) -> torch.autocast:
+        """Within it, products are as coarse as in training. Weights stay in float32."""
+        kind = self.network.device.type if self._bfloat16 else "cpu"
+        return torch.autocast(kind, torch.bfloat16, self._bfloat16, cache_enabled=False)
+
     def _step(self) -> None:
-        with torch.autocast(
-            "cuda" if self._bfloat16 else "cpu",
-            torch.bfloat16,
-            enabled=self._bfloat16,
-            cache_enabled=False,
-        ):
+        with self.precision():
             logits = self._forward()
         F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
-        self._optimiser.step(self._rate)
+        with self.precision():
+            self._optimiser.step(self._rate)
 
     def _forward(self) -> Tensor:
         model: Callable[[Tensor], Tensor] = self.network.model
@@ -99,3 +100,8 @@ class Trainer:
             return False
         self._run = self._graph.replay
         return True
+
+
+def _suits_bfloat16(model: Model, device: torch.device) -> bool:
+    """A user's own module may fail in it, and on a CPU many backbones run slower in it."""
+    return has_bfloat16(device) and not (model.target or (model.backbone and device.type == "cpu"))

@@ -76,7 +76,7 @@ class Steering:
             return
         if bisect_left(self._labelling_rounds, number) == 0:
             watch.before_pseudo_labels.append(accuracy)
-        elif self._settings.recipe.back_off and watch.shows_harm(
+        elif self._can_show_harm(number - 1) and watch.shows_harm(
             accuracy, tally.held_out, course.backed_off_after is not None
         ):
             self._back_off(number, accuracy)
@@ -102,6 +102,11 @@ class Steering:
         phases = self._settings.method.phases
         schedules = (phase.threshold for phase in (self.round(number).phase, *phases))
         return self._thresholds.choose(next(filter(None, schedules)), min(progress, 1))
+
+    def _can_show_harm(self, number: int) -> bool:
+        """Where rounds alternate, only harm that outlasts one on true labels reaches the end."""
+        passing = self.round(number).pseudo_label and not self.plan[-1].pseudo_label
+        return self._settings.recipe.back_off and not passing
 
     def _back_off(self, number: int, accuracy: float) -> None:
         course = self._course

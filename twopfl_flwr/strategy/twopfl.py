@@ -178,7 +178,8 @@ class TwoPFL(Strategy):
         # Without most of a class's labels, that class would seem to be given far too often.
         if self._census.hold_most_of_every_class(tally.in_balance):
             progress.bias = corrected(progress.bias, tally)
-        progress.shift = unmix(progress.shift, tally.contests, self._classes)
+        asked = len(self._census.witnesses)
+        progress.shift = unmix(progress.shift, tally.contests, asked, self._classes)
         if progress.course.stopped_after:
             progress.shift = None
 

@@ -16,6 +16,7 @@ Floats = NDArray[np.float64]
 _FEWEST_IMAGES = 100  # A smaller site's counts say little, and hide little.
 # With fewer sites or classes, a difference in look can pass for one in class mix.
 _FEWEST_SITES, _FEWEST_CLASSES = 5, 3
+_QUORUM = 0.75  # Of the sites asked. Fewer would replace a good shift with a rough one.
 # The cost of a squared shift: so much in all, and so much more for each image.
 _PENALTY, _PENALTY_AN_IMAGE = 2, 1e-4
 _PRIOR_IMAGES = 0.1  # Of each class at each site.
@@ -28,15 +29,24 @@ _BANDS = (3, 5)  # Leads are judged in three bands, which start at 0 and at thes
 
 def witnesses(clients: Collection[Profile], classes: int) -> set[str]:
     """The sites to ask for their contests."""
-    names = {client.name for client in clients if client.unlabelled >= _FEWEST_IMAGES}
-    return names if len(names) >= _FEWEST_SITES and classes >= _FEWEST_CLASSES else set()
+    sizes = {c.name: c.unlabelled for c in clients if c.unlabelled >= _FEWEST_IMAGES}
+    if len(sizes) < _FEWEST_SITES or classes < _FEWEST_CLASSES:
+        return set()
+    # With too few images for its numbers, a fit would be slow, and then not trusted.
+    explicable = sum(sizes.values()) * np.log(min(len(sizes), classes))
+    return set(sizes) if _chance_gain(len(sizes), classes) < _DOUBT[1] * explicable else set()
+
+
+def _chance_gain(sites: int, classes: int) -> float:
+    """By chance alone, each fitted number gains half a nat."""
+    return (sites - 1) * (classes - 1) / 2
 
 
 def unmix(
-    shift: list[float] | None, sites: Collection[Contests], classes: int
+    shift: list[float] | None, sites: Collection[Contests], asked: int, classes: int
 ) -> list[float] | None:
     """The next shift, from the contests that a model with this `shift` has judged."""
-    if len(sites) < _FEWEST_SITES:
+    if len(sites) < max(_FEWEST_SITES, _QUORUM * asked):
         return shift
     from scipy.optimize import minimize
 
@@ -94,10 +104,10 @@ class _Mixture:
         np.add.at(members, (group, self._pair), self._images * chances)
         expected, occurs = members @ homes.T, seen > 0
         misfit = seen[occurs] @ np.log(seen[occurs] / expected[occurs])
-        # By chance alone, each fitted number gains half a nat, and each other cell loses as much.
-        fitted = (sites - 1) * (classes - 1)
-        spare = max(0, np.count_nonzero(expected > 0.5) - classes * (sites + bands - 1))
-        return float((np.maximum(0, misfit - spare / 2) + fitted / 2) / max(explained, 1e-9))
+        # By chance alone, each cell beyond the fitted numbers loses half a nat.
+        spare = max(0, int((expected > 0.5).sum()) - classes * (sites + bands - 1))
+        unexplained = max(0, misfit - spare / 2) + _chance_gain(sites, classes)
+        return float(unexplained / max(explained, 1e-9))
 
     def _read(self, parameters: Floats) -> tuple[Floats, Floats, Floats]:
         """The winners' log odds, both contestants' chances, and where each class is found."""
