@@ -103,7 +103,7 @@ class _Mixture:
         np.add.at(seen, (group, self._site), self._images)
         np.add.at(members, (group, self._pair), self._images * chances)
         expected, occurs = members @ homes.T, seen > 0
-        misfit = seen[occurs] @ np.log(seen[occurs] / expected[occurs])
+        misfit = float(seen[occurs] @ np.log(seen[occurs] / expected[occurs]))
         # By chance alone, each cell beyond the fitted numbers loses half a nat.
         spare = max(0, int((expected > 0.5).sum()) - classes * (sites + bands - 1))
         unexplained = max(0, misfit - spare / 2) + _chance_gain(sites, classes)
