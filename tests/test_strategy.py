@@ -181,6 +181,16 @@ def test_anchors_follow_the_counts_or_else_the_shares_given():
     assert table[0, 0] / 100 > table[1, 0] / 300
 
 
+def test_only_a_rare_class_is_kept_from_shrinking():
+    def next_totals(before, now):
+        tally = Tally(3)
+        tally.confidence["a"] = [[total] for total in now]
+        return next_anchors({"a": before}, compose([]), tally, [5, 5, 5])["a"]
+
+    assert next_totals([100, 450, 450], [20, 530, 450])[0] > 90
+    assert next_totals([100, 450, 450], [120, 530, 350]) == [120, 530, 350]
+
+
 def test_the_bias_rises_for_a_class_that_the_model_gives_too_seldom():
     tally = Tally(3)
     assert corrected(None, tally) is None

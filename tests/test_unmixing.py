@@ -12,6 +12,7 @@ from twopfl_flwr.strategy.unmixing import _Mixture, unmix, witnesses
 from twopfl_flwr.strategy.vetting import Unsound, vet
 
 FAULT = np.array([-2.0, 0, 0.5, 0])  # The model all but overlooks the first class.
+LABELS = [10] * 4
 
 
 def federation(seed, shares=(1, 1, 1, 1), alpha=0.5, fault=FAULT, looks=0.0):
@@ -28,24 +29,37 @@ def federation(seed, shares=(1, 1, 1, 1), alpha=0.5, fault=FAULT, looks=0.0):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("shares", [(1, 1, 1, 1), (0.3, 2, 1, 0.7)])
 def test_the_shift_mends_the_logits_whatever_the_class_shares(seed, shares):
-    shift = unmix(None, federation(seed, shares), 8, 4)
+    shift = unmix(None, federation(seed, shares), 8, LABELS)
     assert np.ptp(FAULT + shift - np.log(shares)) < 0.6
 
 
+def test_a_rare_class_is_not_lowered_for_being_rare():
+    sites = federation(0, (0.1, 1, 1, 1), fault=0)
+    shift, unlabelled = unmix(None, sites, 8, LABELS), unmix(None, sites, 8, [0, 10, 10, 10])
+    assert shift[0] == pytest.approx(np.mean(shift[1:]))
+    assert unlabelled[0] < np.mean(unlabelled[1:]) - 1
+
+
 def test_a_model_that_holds_the_shift_keeps_it():
-    shift = unmix(None, federation(0), 8, 4)
-    assert unmix(shift, federation(0, fault=FAULT + shift), 8, 4) == pytest.approx(shift, abs=0.15)
+    shift = unmix(None, federation(0), 8, LABELS)
+    assert unmix(shift, federation(0, fault=FAULT + shift), 8, LABELS) == pytest.approx(
+        shift, abs=0.15
+    )
 
 
 def test_the_shift_stays_while_many_sites_are_missing():
     shift = [1.0, 0, 0, 0]
-    assert unmix(shift, federation(0)[:5], 8, 4) == shift != unmix(shift, federation(0)[:6], 8, 4)
+    assert (
+        unmix(shift, federation(0)[:5], 8, LABELS)
+        == shift
+        != unmix(shift, federation(0)[:6], 8, LABELS)
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("alpha", "looks"), [(1e6, 0), (1e6, 0.3), (0.5, 1.5)])
 def test_sites_with_one_mix_or_with_other_looks_cause_next_to_no_shift(seed, alpha, looks):
-    assert np.ptp(unmix(None, federation(seed, alpha=alpha, looks=looks), 8, 4) or 0) < 0.3
+    assert np.ptp(unmix(None, federation(seed, alpha=alpha, looks=looks), 8, LABELS) or 0) < 0.3
 
 
 def test_the_gradient_is_that_of_the_loss():

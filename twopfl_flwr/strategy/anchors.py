@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.strategy.rarity import upheld_totals
 from twopfl_flwr.strategy.tally import Tally
 
 _FITTING_ITERATIONS = 30
@@ -26,13 +27,14 @@ def next_anchors(anchors: Anchors, settings: Settings, tally: Tally, labels: lis
         # A first guess at a client's class mix can all but lose a class that the model doubts.
         totals = (tally.unlabelled_confidence.sum(1) + tally.predicted) / 2
         shares = tuple(estimate_shares(totals, np.array(labels)))
+    before = np.sum(list(anchors.values()), 0)
     anchors = anchors | {
         client: [float(sum(row)) for row in confidence]
         for client, confidence in tally.confidence.items()
     }
-    if not shares:
-        return anchors
-    table = fit_to_shares(np.array(list(anchors.values())), np.array(shares))
+    table = np.array(list(anchors.values()))
+    if shares := shares or upheld_totals(table.sum(0), before, labels):
+        table = fit_to_shares(table, np.array(shares))
     return dict(zip(anchors, table.tolist(), strict=True))
 
 

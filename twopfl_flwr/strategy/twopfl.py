@@ -179,7 +179,7 @@ class TwoPFL(Strategy):
         if self._census.hold_most_of_every_class(tally.in_balance):
             progress.bias = corrected(progress.bias, tally)
         asked = len(self._census.witnesses)
-        progress.shift = unmix(progress.shift, tally.contests, asked, self._classes)
+        progress.shift = unmix(progress.shift, tally.contests, asked, labels)
         if progress.course.stopped_after:
             progress.shift = None
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.messages import Contests, Profile
+from twopfl_flwr.strategy.rarity import upheld_shift
 
 Floats = NDArray[np.float64]
 _FEWEST_IMAGES = 100  # A smaller site's counts say little, and hide little.
@@ -43,19 +44,20 @@ def _chance_gain(sites: int, classes: int) -> float:
 
 
 def unmix(
-    shift: list[float] | None, sites: Collection[Contests], asked: int, classes: int
+    shift: list[float] | None, sites: Collection[Contests], asked: int, labels: list[int]
 ) -> list[float] | None:
     """The next shift, from the contests that a model with this `shift` has judged."""
     if len(sites) < max(_FEWEST_SITES, _QUORUM * asked):
         return shift
     from scipy.optimize import minimize
 
-    mixture = _Mixture(sites, np.array(shift or np.zeros(classes)))
+    mixture = _Mixture(sites, np.array(shift or np.zeros(len(labels))))
     best = minimize(
         mixture.loss, mixture.start(), jac=True, method="L-BFGS-B", options={"maxiter": _ITERATIONS}
     ).x
     trust = np.interp(mixture.doubt(best), _DOUBT, (1, 0))
-    return (trust * best[1 : 1 + classes]).round(3).tolist() if trust else None
+    shift = (trust * best[1 : 1 + len(labels)]).round(3).tolist()
+    return upheld_shift(shift, mixture.wins, labels) if trust else None
 
 
 class _Mixture:
@@ -70,6 +72,7 @@ class _Mixture:
         self._site = np.repeat(np.arange(len(sites)), [len(rows) for rows in sites])
         self._pair, self._shift = np.stack([winner, rival]), shift
         self._shape = (len(sites), len(shift))
+        self.wins = np.bincount(winner, self._images, len(shift)).astype(float)
 
     def start(self) -> Floats:
         homes = np.log(self._by_site(self._images * np.array([[0.9], [0.1]])) + 1)
