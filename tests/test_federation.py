@@ -238,7 +238,7 @@ def test_the_saved_model_holds_the_shift_and_sites_are_asked_from_the_end_of_pha
 ):
     asked = []
 
-    def unmix(shift, sites, classes):
+    def unmix(shift, sites, *_):
         asked.append(len(sites))
         return [99] + [0] * 9 if len(asked) == 5 else None
 

@@ -191,6 +191,16 @@ def test_only_a_rare_class_is_kept_from_shrinking():
     assert next_totals([100, 450, 450], [120, 530, 350]) == [120, 530, 350]
 
 
+@given(st.lists(st.lists(st.integers(0, 300), min_size=4, max_size=4).filter(any), max_size=5))
+def test_anchors_keep_a_clients_size_whichever_classes_vanish(rounds):
+    anchors, settings = {"a": [0, 10, 200, 200]}, compose([])
+    for totals in [[0, 0, 205, 205], *rounds]:
+        tally = Tally(4)
+        tally.confidence["a"] = [[total] for total in totals]
+        anchors = next_anchors(anchors, settings, tally, [1, 5, 5, 0])
+        assert sum(anchors["a"]) == pytest.approx(sum(totals))
+
+
 def test_the_bias_rises_for_a_class_that_the_model_gives_too_seldom():
     tally = Tally(3)
     assert corrected(None, tally) is None

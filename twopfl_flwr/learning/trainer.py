@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from twopfl_flwr.config.schema import Model, Optimiser
+from twopfl_flwr.config.schema import Optimiser
 from twopfl_flwr.learning.devices import has_bfloat16
+from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import Momentum
 
@@ -31,7 +32,7 @@ class Trainer:
         self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
         self._logit_offsets = torch.zeros(blueprint.classes, device=device)
         self._rate = torch.zeros((), device=device)
-        self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint.model, device)
+        self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint, device)
         self._run: Callable[[], None] = self._step
         self._seed, self._draws = 0, device.type == "cpu" and self._model_draws()
 
@@ -102,6 +103,10 @@ class Trainer:
         return True
 
 
-def _suits_bfloat16(model: Model, device: torch.device) -> bool:
+def _suits_bfloat16(blueprint: Blueprint, device: torch.device) -> bool:
     """A user's own module may fail in it, and on a CPU many backbones run slower in it."""
-    return has_bfloat16(device) and not (model.target or (model.backbone and device.type == "cpu"))
+    model = blueprint.model
+    # oneDNN's bfloat16 gradients are garbage where a convolution strides over a single pixel.
+    strides_over_one = model.name == "resnet18" and min(blueprint.shape[:2]) <= 16
+    suits_cpu = not (model.backbone or strides_over_one)
+    return has_bfloat16(device) and not model.target and (device.type != "cpu" or suits_cpu)

@@ -20,7 +20,8 @@ def _rare(unlabelled: Floats, labels: list[int]) -> NDArray[np.bool_]:
 def upheld_totals(totals: Floats, before: Floats, labels: list[int]) -> tuple[float, ...] | None:
     """The totals with each rare class that shrank put back, or None if none did."""
     shrunk = _rare(totals, labels) & (totals < before)
-    return tuple(np.where(shrunk, before, totals)) if shrunk.any() else None
+    # No share may be nothing, as the clients' totals are scaled to them.
+    return tuple(np.where(shrunk, before, totals).clip(min=0.5)) if shrunk.any() else None
 
 
 def upheld_shift(shift: list[float], unlabelled: Floats, labels: list[int]) -> list[float]:
