@@ -124,7 +124,9 @@ def test_a_job_learns_on_the_gpu(run):
 
 
 @pytest.mark.parametrize("name", ["small", "wide", "compact", "resnet18"])
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 2, 1), (5, 70, 3), (32, 32, 3), (99, 80, 1)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (2, 2, 1), (8, 8, 1), (5, 70, 3), (32, 32, 3), (99, 80, 1)]
+)
 def test_every_model_trains_on_every_shape(name, shape):
     network = Network(Blueprint(Model(name=name), shape, 10), CPU)
     before = network.weights()

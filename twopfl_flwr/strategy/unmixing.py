@@ -8,12 +8,10 @@ shifted to where they do that best.
 from collections.abc import Collection
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twopfl_flwr.messages import Contests, Profile
-from twopfl_flwr.strategy.rarity import upheld_shift
+from twopfl_flwr.strategy.rarity import Floats, upheld_shift
 
-Floats = NDArray[np.float64]
 _FEWEST_IMAGES = 100  # A smaller site's counts say little, and hide little.
 # With fewer sites or classes, a difference in look can pass for one in class mix.
 _FEWEST_SITES, _FEWEST_CLASSES = 5, 3
