@@ -1,0 +1,61 @@
+"""What format 1 stored opens whole today."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.conftest import Finished
+from tests.folders import CLASSES, loose, picture, save, three_sites
+from twopfl_flwr.api import Model, Run
+from twopfl_flwr.config.compose import compose, repeat
+from twopfl_flwr.engine.launch import launch
+from twopfl_flwr.report.write import write_report
+
+STORED = Path(__file__).with_name("format_1")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.fixture
+def runs(tmp_path):
+    shutil.copytree(STORED, tmp_path / "runs")
+    three_sites(tmp_path / "sites")
+    for config in tmp_path.glob("runs/*/config.yaml"):
+        config.write_text(config.read_text().replace("/study", str(tmp_path)))
+    return tmp_path / "runs"
+
+
+def resume(folder):
+    return Finished(launch(compose([f"out={folder}", "resume=true"])))
+
+
+def test_a_model_predicts_alike(runs, tmp_path):
+    loose(tmp_path / "new", 3, seed=700)
+    for name in CLASSES:
+        save(tmp_path / f"new/deep-{name}.png", picture(name, 1).astype(np.uint16) * 16)
+    found = Model.load(runs / "finished").predict(tmp_path / "new")
+    assert found.files == list(EXPECTED["probabilities"])
+    expected = np.array(list(EXPECTED["probabilities"].values()))
+    assert found.probabilities == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_run_reports_exports_and_repeats(runs, tmp_path):
+    run = Run(runs / "finished")
+    assert f"{run.result.accuracy:.2%}" in write_report(run.folder).answer
+    run.model.export(tmp_path / "model.onnx")
+    assert (tmp_path / "model.onnx").stat().st_size > 100_000
+    again = Finished(launch(repeat(run.folder, [f"out={tmp_path}/again"]))).result
+    assert [site.labels_by_class for site in again.sites] == [
+        site.labels_by_class for site in run.result.sites
+    ]
+
+
+@pytest.mark.parametrize("name", ["unfinished-digits", "unfinished-sites"])
+def test_an_unfinished_run_resumes(runs, name):
+    before = Finished(runs / name).rounds
+    job = resume(runs / name)
+    assert job.rounds[:2] == before
+    assert [record["round"] for record in job.rounds] == [1, 2, 3, 4, 5, 6]
+    assert job.result.accuracy > 0.8
