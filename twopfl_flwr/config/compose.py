@@ -155,7 +155,8 @@ def _check_names(override: Override, sweeping: bool) -> None:
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
-        yield prefix + name
+        if not field.exclude_if:
+            yield prefix + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from _keys(field.annotation, f"{prefix}{name}.")
 

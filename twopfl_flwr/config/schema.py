@@ -27,6 +27,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 Distortion = Annotated[float, Field(ge=0, le=0.5)]
 Span = tuple[Fraction, Fraction]
+Scale = tuple[float, float]  # The stored values of a deep image that become black and white.
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
 
@@ -57,6 +58,9 @@ class DatasetSettings(Frozen):
     mirror: bool | None
     shift: Distortion
     warp: Distortion
+    # A job fills these two in for its sites. They are not the user's to set, and are not saved.
+    common_scale: Scale | None = Field(None, exclude_if=lambda scale: scale is None)
+    format_1: bool = Field(False, exclude_if=lambda is_old: not is_old)
 
     @property
     def path(self) -> Path:
