@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
@@ -29,6 +30,10 @@ _REASONS: dict[int, str] = {
     Failure.DATA: "it cannot use its data or its disk; its own log says why",
     Failure.DEVICE: "its GPU is missing or out of memory",
     Failure.UNEXPECTED: "it failed; its own log says why",
+    ErrorCode.CLIENT_APP_CRASHED: (
+        "its worker was killed, most likely for lack of memory; "
+        "lower recipe.batch_size, or have the site free some"
+    ),
     TIMED_OUT: "it did not answer in time",
 }
 
@@ -58,6 +63,8 @@ class DeployedRoll(Roll):
         """Offline sites get `grace`. One that is first reading its data gets `timeout`."""
         started = self._reminded = time.monotonic()
         self._refresh()
+        if not self._begun and (reason := self._impossible_quorum()):
+            raise TwopflError(f"{reason}. Lower quorum, or add sites with `twopfl deploy add`.")
         if absent := self.absent():
             log.info("Waiting for %s", listing(absent))
         while self.absent() or self._asked:
@@ -136,8 +143,14 @@ class DeployedRoll(Roll):
     def _shortfall(self, sites: int, with_labels: bool) -> str | None:
         needed = self._settings.quorum or max(1, math.ceil(len(self._members()) / 2))
         if sites < needed:
-            return f"{sites} of the {needed} sites needed are here"
+            return self._impossible_quorum() or f"{sites} of the {needed} sites needed are here"
         return None if with_labels else "no site with labels is here"
+
+    def _impossible_quorum(self) -> str | None:
+        quorum, registered = self._settings.quorum or 0, len(self._names)
+        if 0 < registered < quorum:
+            return f"quorum={quorum} is above the number of registered sites, {registered}"
+        return None
 
     def _refuse_other_classes(self) -> None:
         if self._other_classes and not self._begun:
@@ -182,7 +195,7 @@ class DeployedRoll(Roll):
         self._asked = {key: ask for key, ask in self._asked.items() if now - ask[1] < limit}
         strangers = online - self.present.keys() - {node for node, _ in self._asked.values()}
         if due := [node for node in strangers if self._retry_at.get(node, 0) <= now]:
-            sent = zip(send(self._grid, self._questions(due)), due, strict=True)
+            sent = zip(send(self._grid, self._questions(due), limit), due, strict=True)
             self._asked |= {key: (node, now) for key, node in sent if key}
 
     def _admit(self, node: int, content: RecordDict) -> None:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from flwr.app import Error, Message
+from flwr.app import DEFAULT_TTL, Error, Message
 from flwr.serverapp import Grid
 
 from twopfl_flwr.errors import TwopflError
@@ -15,8 +15,11 @@ _WINDOW = 32
 Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the seconds so far.
 
 
-def send(grid: Grid, messages: list[Message]) -> list[str]:
+def send(grid: Grid, messages: list[Message], timeout: float) -> list[str]:
     """The messages' ids. That of one to a node which has just been revoked is empty."""
+    for message in messages:
+        # Flower drops a reply with its message, even one that came in time and is not yet pulled.
+        message.metadata.ttl = timeout + DEFAULT_TTL
     ids = list(grid.push_messages(messages))
     if len(ids) != len(messages):
         raise TwopflError("Flower did not take every message. See the SuperLink's log.")
@@ -31,7 +34,8 @@ def exchange(
     They come in the order sent, so that arrival order changes no sum.
     """
     sent, arrived = {}, {}
-    for position, (key, message) in enumerate(zip(send(grid, messages), messages, strict=True)):
+    ids = send(grid, messages, timeout)
+    for position, (key, message) in enumerate(zip(ids, messages, strict=True)):
         sent[key or str(position)] = message
         if not key:
             arrived[str(position)] = Message(Error(_UNSENT, "it has left"), reply_to=message)

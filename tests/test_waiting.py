@@ -1,0 +1,26 @@
+"""How long the server waits for sites, and when it does not wait at all."""
+
+from contextlib import closing
+
+import pytest
+from flwr.app import Message, RecordDict
+from flwr.clientapp import ClientApp
+
+from tests.test_sites import Federation
+from twopfl_flwr.engine.local_grid import LocalGrid
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.strategy.exchange import exchange
+
+
+def test_a_message_and_its_reply_outlive_a_timeout_of_days():
+    app, week = ClientApp(), 7 * 24 * 3600
+    app.query()(lambda message, context: Message(RecordDict(), reply_to=message))
+    with closing(LocalGrid(app, 1, workers=1)) as grid:
+        message = Message(RecordDict(), grid.get_node_ids()[0], "query")
+        (reply,) = exchange(grid, [message], week, lambda nodes, seconds: None)
+    assert min(message.metadata.ttl, reply.metadata.ttl) > week
+
+
+def test_a_quorum_above_the_number_of_sites_is_refused_without_waiting(tmp_path):
+    with pytest.raises(TwopflError, match=r"^quorum=4 is above .* sites, 3\. Lower quorum"):
+        Federation(tmp_path).run("quorum=4", "wait=1")
