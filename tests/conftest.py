@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.outcomes import RunResult
 
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+os.environ["PATH"] += f"{os.pathsep}/usr/sbin"  # Debian keeps nginx and ip there.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -28,6 +30,27 @@ BRIEF = [
     "device=cpu",
     "report=false",
 ]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail any skip but a GPU test's")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        programs = [program for mark in item.iter_markers("needs") for program in mark.args]
+        if missing := [program for program in programs if not shutil.which(program)]:
+            item.add_marker(pytest.mark.skip(f"needs {' and '.join(missing)}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[-1]
+        if "GPU" not in reason:
+            report.outcome, report.longrepr = "failed", f"{reason}, but --no-skips is set"
+    return report
 
 
 @dataclass
