@@ -18,6 +18,7 @@ _PLUG_INS = {
     "optuna": "hydra_optuna_sweeper",
 }
 _SEARCH = ["search=true", "hydra.sweeper.direction=maximize"]
+_STORAGE = "hydra.sweeper.storage"
 _GO_ON = "hydra.sweeper.max_failure_rate=1"
 _SAME_DRAWS = "hydra.sweeper.sampler.seed=0"  # So that a repeated search finds its jobs finished.
 
@@ -62,6 +63,12 @@ def _for_search(words: Sequence[str]) -> list[str]:
     for fixed in _SEARCH:
         if any(key_of(word) == key_of(fixed) and word != fixed for word in words):
             raise TwopflError(f"A search maximises validation accuracy. Leave {key_of(fixed)} out.")
+    # Hydra's sweeper needs Optuna 2, whose databases need an older SQLAlchemy than Flower does.
+    if any(key_of(word) == _STORAGE and not word.endswith("=null") for word in words):
+        raise TwopflError(
+            "Optuna's storage does not work with the SQLAlchemy that Flower needs. "
+            f"Leave {_STORAGE} out. To go on with a search, repeat it with the same out=."
+        )
     keys, draws = set(map(key_of, words)), "hydra/sweeper/sampler=grid" not in words
     defaults = [*_SEARCH, _GO_ON, *[_SAME_DRAWS] * draws]
     return [*(word for word in defaults if key_of(word) not in keys), *words]
