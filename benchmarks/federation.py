@@ -61,6 +61,15 @@ class Hosts:
         if text not in self.log(name):
             raise TimeoutError(f"{name} never said {text!r}:\n{self.log(name)}")
 
+    def descendants(self, name: str, word: str = "") -> list[psutil.Process]:
+        """The live ones with this word in their command, parents first."""
+        found = []
+        for process in psutil.Process(self.processes[name].pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if (command := " ".join(process.cmdline())) and word in command:
+                    found.append(process)
+        return found
+
     def kill(self, name: str) -> None:
         """As a power cut would: it and all that it started, with no chance to say goodbye."""
         process = psutil.Process(self.processes[name].pid)

@@ -1,12 +1,15 @@
 """Flower's real SuperLink and SuperNodes behind nginx, over TLS."""
 
 import json
+import os
+import re
 import shutil
 import signal
 import ssl
 import subprocess
 from http.client import HTTPSConnection
 
+import psutil
 import pytest
 
 from benchmarks.federation import TWOPFL, hosts, namespaces, wait_until
@@ -18,6 +21,18 @@ from twopfl_flwr.host import free_port
 SITES = ("east", "north", "south")
 JOB = [*BRIEF, "dataset=sites", "dataset.classes=[dark,light,mid]", "dataset.size=8"]
 DEPLOYED = [TWOPFL, "run", *JOB, "engine=deployment"]
+ENDLESS = ["recipe.min_steps=9999999", "recipe.max_steps=9999999"]
+# As sitecustomize.py, it sets the two clocks that a site reads a minute fast.
+FAST_CLOCK = """
+import datetime, time, types
+from flwr.supercore import date
+
+true_time = time.time
+time.time = lambda: true_time() + 60
+clock = types.SimpleNamespace(now=lambda tz: datetime.datetime.fromtimestamp(time.time(), tz))
+date.datetime = types.SimpleNamespace(**vars(datetime) | {"datetime": clock})
+"""
+pytestmark = pytest.mark.needs("nginx")
 
 
 def start_server(here):
@@ -26,7 +41,29 @@ def start_server(here):
 
 
 def start_site(here, name):
-    here.start(name, TWOPFL, "deploy", "site", name, "--data", f"data/{name}", "--threads", "1")
+    options = ["--data", f"data/{name}", "--device", "cpu", "--threads", "1"]
+    here.start(name, TWOPFL, "deploy", "site", name, *options)
+
+
+def workers(here, name):
+    return here.descendants(name, "deploy.executor")[1:]
+
+
+def start_endless_round(here, out):
+    job = here.start("job", *DEPLOYED, *ENDLESS, f"out={out}")
+    here.await_line("job", "Run folder")
+    wait_until(lambda: workers(here, "north") and workers(here, "south"))
+    return job
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +98,7 @@ def here(tmp_path_factory):
 def test_a_killed_server_resumes_to_the_model_of_a_simulation(here, run):
     job = here.start("job", *DEPLOYED, "out=whole")
     here.await_line("job", "round 2/6")
-    here.kill("server")
+    here.processes["server"].kill()  # It alone: what it started must end by itself.
     assert job.wait(60) == 1
     assert "The server has stopped" in here.log("job")
 
@@ -107,13 +144,38 @@ def test_other_class_names_stop_the_run_and_stay_at_the_site(here):
     here.await_line("north", "'mid'")
 
 
-def test_ctrl_c_stops_the_job_on_the_server(here):
-    job = here.start("job", *DEPLOYED, "out=stopped", "rounds=[99,0,0]")
-    here.await_line("job", "Run folder")
+def test_a_killed_worker_is_explained_and_deploy_stop_ends_the_others(here):
+    job = start_endless_round(here, "stopped")
+    workers(here, "north")[0].kill()
+    here.await_line("north", "worker was killed, most likely for lack of memory")
+    here.await_line("job", "north is missing: its worker was killed")
+
+    assert "Stopped 1 jobs" in here.run(TWOPFL, "deploy", "stop", "federation").stdout
+    assert job.wait(60) == 1
+    assert "resume=true" in here.log("job")
+    here.await_line("south", "this site has stopped working on it")
+    wait_until(lambda: not workers(here, "south"))
+
+
+def test_ctrl_c_stops_the_job_on_the_server_and_at_the_sites(here):
+    job = start_endless_round(here, "interrupted")
     job.send_signal(signal.SIGINT)
     assert job.wait(60) == 130
     assert "resume=true" in here.log("job")
     assert "0 jobs running" in here.run(TWOPFL, "deploy", "status", "federation").stdout
+    wait_until(lambda: not any(workers(here, name) for name in SITES))
+
+
+def test_a_site_with_a_wrong_clock_is_told_so(here, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAST_CLOCK)
+    search = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    site = [TWOPFL, "deploy", "site", "federation/invitations/west", "--data", "data/east"]
+    here.run(TWOPFL, "deploy", "add", "federation", "west")
+    refused = here.run(*site, "--device", "cpu", inside=["env", f"PYTHONPATH={search}"])
+    here.run(TWOPFL, "deploy", "revoke", "federation", "west")
+    assert refused.returncode == 1
+    assert re.search(r"whose clock is about \d\d s ahead of the server's", refused.stdout)
+    assert "Not let in yet" not in refused.stdout
 
 
 @pytest.mark.parametrize(
@@ -140,13 +202,17 @@ def test_only_the_nodes_calls_get_through(here, path):
     assert status("/v1/fleet/pull-messages") == (401, False)
 
 
-def test_secrets_are_their_owners_and_stay_out_of_git(here):
+def test_secrets_are_their_owners(here):
     keys = list(here.folder.rglob("*.key"))
     assert len(keys) == 6
     assert not (here.folder / "federation/invitations/north/site.key").exists()
     assert {(key.stat().st_mode & 0o777, key.parent.stat().st_mode & 0o777) for key in keys} == {
         (0o600, 0o700)
     }
+
+
+@pytest.mark.needs("git")
+def test_secrets_stay_out_of_git(here):
     here.run("git", "init")
     untracked = here.run("git", "status", "--porcelain", "--untracked-files").stdout
     assert "server.log" in untracked
@@ -178,8 +244,19 @@ def test_a_revoked_site_is_shut_out_and_a_run_without_labels_stops_resumably(her
     assert [site.name for site in Finished(here.folder / "alone").result.sites] == ["east", "north"]
 
 
+def test_a_killed_superlink_takes_the_server_and_its_job_with_it(here):
+    job = here.start("job", *DEPLOYED, "out=orphan")
+    here.await_line("job", "Waiting for")
+    started = here.descendants("server")
+    here.descendants("server", "flower-superlink")[0].kill()
+    assert (here.processes["server"].wait(60), job.wait(60)) == (1, 1)
+    assert "SuperLink was killed" in here.log("server")
+    wait_until(lambda: have_ended(started))
+
+
+@pytest.mark.needs("ip", "unshare")
 def test_a_site_cannot_submit_a_run_from_its_namespace(tmp_path):
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+    if subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("needs the right to make network namespaces")
     with namespaces(["server", "site"]) as spaces, hosts(tmp_path) as here:
         (at_server, address), (at_site, _) = spaces.values()

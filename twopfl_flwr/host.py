@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from twopfl_flwr.errors import TwopflError
+
 _PR_SET_PDEATHSIG = 1  # From linux/prctl.h.
 
 
@@ -28,10 +30,16 @@ def user_path(text: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
-def stop_with_parent() -> None:
+def require_posix(what: str, otherwise: str = "") -> None:
+    """Flower's programs are run with process groups, signals and fork."""
+    if platform.system() == "Windows":
+        raise TwopflError(f"{what} cannot run on Windows. Run it under WSL 2{otherwise}.")
+
+
+def stop_with_parent(sign: signal.Signals = signal.SIGTERM) -> None:
     """On Linux, have this process told to stop even if its parent is killed outright."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, sign)
 
 
 def free_port() -> int:

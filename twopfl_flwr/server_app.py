@@ -27,7 +27,15 @@ def main(grid: Grid, context: Context) -> None:
         settings = Settings.model_validate_json(str(config["settings"]))
     else:
         settings = _from_overrides(str(config["overrides"]), home)
-    run_job(grid, settings, ServerFolder(Path(home)).nodes if home else dict)
+    if not home:
+        run_job(grid, settings)
+        return
+
+    from twopfl_flwr.deploy.watchdog import watchdog
+
+    folder = ServerFolder(Path(home))
+    with watchdog(folder, context.run_id):
+        run_job(grid, settings, folder.nodes)
 
 
 def _from_overrides(overrides: str, home: str | None) -> Settings:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
 from twopfl_flwr.deploy.processes import alone_in, is_running
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import cores, free_port
+from twopfl_flwr.host import cores, free_port, require_posix
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ def revoke(arguments: Namespace) -> None:
 
 
 def server(arguments: Namespace) -> None:
+    require_posix("A server")
     from twopfl_flwr.deploy.server import commands, serve
 
     folder = ServerFolder(arguments.folder)
@@ -70,8 +71,9 @@ def server(arguments: Namespace) -> None:
 
 
 def site(arguments: Namespace) -> None:
+    require_posix("A site")
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import Offer, commands, take_part
+    from twopfl_flwr.deploy.site import Offer, commands, take_part, try_device
 
     folder = SiteFolder(arguments.folder)
     folder.invitation()
@@ -81,8 +83,10 @@ def site(arguments: Namespace) -> None:
     if arguments.print:
         print(*commands(folder, offer), sep="\n")
         return
+    # Now, the person who can put the machine or the data right is still watching.
+    if offer.device != "cpu":
+        try_device(offer.device)
     if not offer.partition:
-        # Now, the person who can put the data right is still watching.
         log.info("%s", overview(offer.data))
     take_part(folder, offer)
 
@@ -90,7 +94,7 @@ def site(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     """Fails unless all is up, and so serves as a health check."""
     if (own := SiteFolder(arguments.folder)).is_site:
-        from twopfl_flwr.deploy.site import unreachable
+        from twopfl_flwr.deploy.fleet import unreachable
 
         name = own.invitation().name
         if not is_running(own.state):

@@ -68,7 +68,7 @@ def is_flowers_own(line: str) -> bool:
 
 @contextmanager
 def running(
-    command: Command, output: IO[Any] | int | None = None
+    command: Command, output: IO[Any] | int | None = None, stop: signal.Signals = signal.SIGTERM
 ) -> Iterator[subprocess.Popen[str]]:
     """In a process group of its own, all of which is ended on the way out."""
     process = subprocess.Popen(
@@ -80,13 +80,13 @@ def running(
         text=True,
         errors="replace",
         start_new_session=True,
-        preexec_fn=stop_with_parent,
+        preexec_fn=lambda: stop_with_parent(stop),
     )
     with process:
         try:
             yield process
         finally:
-            process.terminate()
+            process.send_signal(stop)
             try:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_STOP_SECONDS)

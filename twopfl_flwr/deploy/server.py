@@ -1,6 +1,7 @@
 """The coordinator's server: Flower's SuperLink on loopback, and nginx facing the sites."""
 
 import logging
+import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -47,7 +48,8 @@ def serve(folder: ServerFolder, listen: str | None) -> None:
     path = folder.state / "server.log"
     with alone_in(folder.state), open_log(path) as output:
         superlink_command, nginx_command = commands(folder, listen, free_port())
-        with running(superlink_command, output) as superlink:
+        # It has nothing to save, and on SIGTERM it would stay for as long as a job is followed.
+        with running(superlink_command, output, signal.SIGKILL) as superlink:
             with _connect(folder) as control:
                 control.await_start(superlink, path)
                 register(folder, control)
@@ -61,6 +63,11 @@ def serve(folder: ServerFolder, listen: str | None) -> None:
                 while superlink.poll() is None and nginx.poll() is None:
                     time.sleep(0.2)
                 failed = "Flower's SuperLink" if nginx.poll() is None else "nginx"
+                if -signal.SIGKILL in (superlink.poll(), nginx.poll()):
+                    raise TwopflError(
+                        f"{failed} was killed, perhaps for lack of memory. Start the server again, "
+                        "and resume any job."
+                    )
     last_line = path.read_text().strip().rpartition("\n")[2]
     raise TwopflError(f"{failed} stopped. Its log, {path}, ends: {last_line}")
 

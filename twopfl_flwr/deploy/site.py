@@ -1,33 +1,32 @@
 """A site: Flower's SuperNode, started again whenever it stops."""
 
 import logging
-import os
-import ssl
+import multiprocessing
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import httpx
 import tomli_w
 
 from twopfl_flwr.data.cache import CACHE_VARIABLE
+from twopfl_flwr.deploy.fleet import check_clock, unreachable
 from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.deploy.processes import (
     Command,
     alone_in,
     flower,
     is_flowers_own,
-    loopback_without_proxy,
     open_log,
     running,
 )
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import DeviceError, TwopflError
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
 
@@ -72,10 +71,29 @@ def commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
     executor = flower(
         sys.executable,
         home,
-        *("-P", "-m", "twopfl_flwr.deploy.executor", f"127.0.0.1:{port}"),
+        *("-P", "-m", "twopfl_flwr.deploy.executor", f"127.0.0.1:{port}", folder.path),
         **{CACHE_VARIABLE: str(folder.state / "decoded")},
     )
     return node, executor
+
+
+def try_device(device: str) -> None:
+    """Say which device will train, or fail if the one asked for cannot."""
+    # In a process of its own, or this one would hold PyTorch and GPU memory for good.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        try:
+            log.info("This site trains on %s", pool.submit(_describe, device).result())
+        except DeviceError as error:
+            raise TwopflError(
+                f"--device {device} has no usable GPU here. Check `nvidia-smi` and that PyTorch "
+                f"is a CUDA build, or start the site with --device cpu.\n  {error}"
+            ) from error
+
+
+def _describe(device: str) -> str:
+    from twopfl_flwr.learning.devices import describe, select_devices
+
+    return describe(select_devices(device))
 
 
 def take_part(folder: SiteFolder, offer: Offer) -> None:
@@ -92,32 +110,17 @@ def take_part(folder: SiteFolder, offer: Offer) -> None:
             if _run_node(*commands(folder, offer), own_log, folder.connected):
                 refused_since = None
                 log.info("The connection has ended; connecting again")
-            elif refused_since is None:
-                refused_since = time.monotonic()
-                log.info("Not let in yet. After a crash, that is normal for a minute")
-            elif time.monotonic() - refused_since > _REFUSED_SECONDS:
-                raise TwopflError(
-                    f"The server refuses {invitation.name}: it is not registered, was revoked, is "
-                    f"running elsewhere, or has a wrong clock. Ask the coordinator, and see {path}."
-                )
+            else:
+                check_clock(folder)
+                if refused_since is None:
+                    refused_since = time.monotonic()
+                    log.info("Not let in yet. After a crash, that is normal for a minute")
+                elif time.monotonic() - refused_since > _REFUSED_SECONDS:
+                    raise TwopflError(
+                        f"The server refuses {invitation.name}: it is not registered, was revoked, "
+                        f"or is running elsewhere. Ask the coordinator, and see {path}."
+                    )
             time.sleep(_RETRY_SECONDS)
-
-
-def unreachable(folder: SiteFolder) -> str | None:
-    """Why the server does not answer, if it does not."""
-    server = folder.invitation().server
-    context = ssl.create_default_context(cafile=folder.authority)
-    os.environ.update(loopback_without_proxy())
-    try:
-        httpx.get(f"https://{server}", verify=context, timeout=10)
-    except httpx.TransportError as error:
-        if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise TwopflError(
-                f"{server} is not the server that invited this site ({error}). Ask the coordinator "
-                "for a new invitation, or exempt it from a proxy that inspects TLS."
-            ) from error
-        return f"{server} does not answer ({error})"
-    return None
 
 
 def _await_server(folder: SiteFolder) -> bool:

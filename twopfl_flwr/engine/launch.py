@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.host import require_posix
 from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 
 
 def launch(settings: Settings, reread: bool = True) -> Path:
     """Returns the run's folder. A sweep's jobs share their data, so they do not `reread` it."""
+    if settings.engine != "local":
+        require_posix(f"engine={settings.engine}", ", or simulate with engine=local")
     settings = with_absolute_paths(settings)
     if settings.dataset.source == "sites" and settings.engine == "deployment":
         settings.dataset.declared()

@@ -1,0 +1,92 @@
+"""What a site asks the server itself, beside its SuperNode, on internals of the pinned Flower."""
+
+import os
+import ssl
+import time
+from email.utils import parsedate_to_datetime
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from cryptography.hazmat.primitives.serialization import load_ssh_private_key
+
+from twopfl_flwr.deploy.folders import SiteFolder
+from twopfl_flwr.deploy.processes import loopback_without_proxy
+from twopfl_flwr.errors import TwopflError
+
+_TIMEOUT_SECONDS = 10
+# Flower refuses a clock 5 s fast or 305 s slow. These allow for a server's time in whole seconds.
+_FAST_SECONDS, _SLOW_SECONDS = 3.5, 303.5
+
+
+def unreachable(folder: SiteFolder) -> str | None:
+    """Why the server does not answer, if it does not."""
+    server = folder.invitation().server
+    try:
+        _get(folder)
+    except httpx.TransportError as error:
+        if "certificate has expired" in str(error) or "not yet valid" in str(error):
+            raise TwopflError(
+                f"The server's certificate is not valid on {time.strftime('%Y-%m-%d')}, the date "
+                "on this machine. Set its clock or, if that is right, ask the coordinator to set "
+                "up a new server."
+            ) from error
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            raise TwopflError(
+                f"{server} is not the server that invited this site ({error}). Ask the coordinator "
+                "for a new invitation, or exempt it from a proxy that inspects TLS."
+            ) from error
+        return f"{server} does not answer ({error})"
+    return None
+
+
+def check_clock(folder: SiteFolder) -> None:
+    """Flower refuses a wrong clock with the same words as a wrong key."""
+    before = time.time()
+    try:
+        theirs = parsedate_to_datetime(_get(folder).headers["date"]).timestamp()
+    except (httpx.TransportError, KeyError, ValueError):
+        return
+    # The least that each can be, however long the call took.
+    ahead, behind = before - (theirs + 1), theirs - time.time()
+    if ahead > _FAST_SECONDS or behind > _SLOW_SECONDS:
+        seconds, side = (ahead, "ahead of") if ahead > 0 else (behind, "behind")
+        raise TwopflError(
+            f"The server refuses this site, whose clock is about {seconds + 0.5:,.0f} s {side} "
+            "the server's. Set it, as with `timedatectl set-ntp true`, and start the site again. "
+            "If it is right, ask the coordinator to set the server's."
+        )
+
+
+def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
+    """Whether the server would refuse a reply to this run. Silence may be the network's fault."""
+    # Imported here, as `status` must be quick.
+    from flwr.proto.node_pb2 import Node
+    from flwr.proto.run_pb2 import GetRunRequest
+    from flwr.supernode.fleet_http_client import FleetHttpClient
+    from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+
+    key = load_ssh_private_key(folder.key.read_bytes(), None)
+    assert isinstance(key, EllipticCurvePrivateKey)  # The SuperNode started with it.
+    with FleetHttpClient(
+        f"https://{folder.invitation().server}",
+        interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
+        verify=_trust(folder),
+        timeout=_TIMEOUT_SECONDS,
+    ) as server:
+        try:
+            server.GetRun(GetRunRequest(node=Node(node_id=node), run_id=run))
+        except httpx.HTTPStatusError as error:
+            return error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
+        except httpx.TransportError:
+            return False
+    return False
+
+
+def _get(folder: SiteFolder) -> httpx.Response:
+    os.environ.update(loopback_without_proxy())
+    address = f"https://{folder.invitation().server}"
+    return httpx.get(address, verify=_trust(folder), timeout=_TIMEOUT_SECONDS)
+
+
+def _trust(folder: SiteFolder) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=folder.authority)
