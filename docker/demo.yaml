@@ -17,7 +17,7 @@ services:
 
   labelled:
     extends: {file: common.yaml, service: site}
-    command: deploy site site --data data --partition 0/3 --threads 1
+    command: deploy site site --data data --partition 0/3 --device cpu --threads 1
     depends_on:
       server: {condition: service_healthy}
     volumes:
@@ -28,7 +28,7 @@ services:
 
   partly:
     extends: {file: common.yaml, service: site}
-    command: deploy site site --data data --partition 1/3 --threads 1
+    command: deploy site site --data data --partition 1/3 --device cpu --threads 1
     depends_on:
       server: {condition: service_healthy}
     volumes:
@@ -39,7 +39,7 @@ services:
 
   unlabelled:
     extends: {file: common.yaml, service: site}
-    command: deploy site site --data data --partition 2/3 --threads 1
+    command: deploy site site --data data --partition 2/3 --device cpu --threads 1
     depends_on:
       server: {condition: service_healthy}
     volumes:

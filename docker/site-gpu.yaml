@@ -1,8 +1,9 @@
-# Add to site.yaml, with a second -f, to train on an NVIDIA GPU.
+# Add to site.yaml, with a second -f, to train on an NVIDIA GPU. Without one, the site stops.
 services:
   site:
     image: twopfl:cuda
     build: {target: cuda}
+    command: deploy site site --data data --device cuda
     deploy:
       resources:
         reservations:

@@ -4,6 +4,7 @@ name: twopfl-site
 services:
   site:
     extends: {file: common.yaml, service: site}
+    image: twopfl:cpu
     pull_policy: build
     build: {context: .., dockerfile: docker/Dockerfile, target: cpu}
     command: deploy site site --data data

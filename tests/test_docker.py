@@ -15,7 +15,7 @@ from tests.folders import class_folders
 from twopfl_flwr.host import free_port
 
 COMPOSE = shutil.which("docker-compose")
-pytestmark = pytest.mark.skipif(not COMPOSE, reason="needs docker-compose")
+pytestmark = pytest.mark.needs("docker-compose")
 
 
 def services(*files, **variables):
@@ -50,6 +50,7 @@ class Containers:
             assert process.wait(300) == 0, inside.log("main")
 
 
+@pytest.mark.needs("nginx")
 def test_the_demonstration_trains(tmp_path):
     demo = services("demo.yaml", host="localhost", port=free_port(), rounds="[1,1,0]")
     with hosts(tmp_path) as here:
@@ -63,6 +64,7 @@ def test_the_demonstration_trains(tmp_path):
     assert len(list(tmp_path.glob("volumes/federation/invitations/*/runs/*/model.*"))) == 3
 
 
+@pytest.mark.needs("nginx")
 def test_a_site_joins_a_server(tmp_path):
     server = services("server.yaml", host="localhost", port=(port := free_port()))
     invitation, data = tmp_path / "volumes/federation/invitations/a", tmp_path / "images"
@@ -75,6 +77,7 @@ def test_a_site_joins_a_server(tmp_path):
         at_server = containers.started["server"]
         assert at_server.run(TWOPFL, "deploy", "add", "federation", "a").returncode == 0
         containers.up("site", site)
+        assert "This site trains on" in containers.started["site"].log("main")
         wait_until(
             lambda: "a: online" in at_server.run(TWOPFL, "deploy", "status", "federation").stdout
         )
@@ -87,3 +90,22 @@ def test_every_image_is_a_stage_that_drops_root():
     )
     assert stages == [(site["build"]["target"], "twopfl"), ("cpu", "twopfl")]
     assert (site["restart"], site["volumes"][0]["type"]) == ("unless-stopped", "bind")
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize("files", ["site.yaml", "site.yaml site-gpu.yaml", "server.yaml"])
+def test_an_image_is_tagged_as_what_was_built(files, target):
+    found = services(*files.split(), site="/site", data="/data", host="a", target=target)
+    (built,) = (service for service in found.values() if "build" in service)
+    assert built["image"] == f"twopfl:{built['build']['target']}"
+
+
+def test_a_gpu_site_without_a_gpu_stops_at_its_start(tmp_path):
+    site = services("site.yaml", "site-gpu.yaml", site="/site", data="/data")["site"]
+    with hosts(tmp_path) as here:
+        here.environment["CUDA_VISIBLE_DEVICES"] = ""
+        here.run(TWOPFL, "deploy", "init", "server", "--address", "localhost", "--sites", "a")
+        (tmp_path / "server/invitations/a").rename(tmp_path / "site")
+        refused = here.run(TWOPFL, *site["command"])
+    assert refused.returncode == 1
+    assert refused.stdout.startswith("Error: --device cuda has no usable GPU")
