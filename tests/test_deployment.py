@@ -22,7 +22,15 @@ SITES = ("east", "north", "south")
 JOB = [*BRIEF, "dataset=sites", "dataset.classes=[dark,light,mid]", "dataset.size=8"]
 DEPLOYED = [TWOPFL, "run", *JOB, "engine=deployment"]
 ENDLESS = ["recipe.min_steps=9999999", "recipe.max_steps=9999999"]
-# As sitecustomize.py, it sets the two clocks that a site reads a minute fast.
+# Each is a sitecustomize.py. This one cuts short a SuperNode's 3 s between polls, and its back-off.
+SHORT_SLEEPS = """
+import sys, time
+
+if any(word.endswith("flower-supernode") for word in sys.orig_argv):
+    sleep = time.sleep
+    time.sleep = lambda seconds: sleep(min(seconds, 0.4))
+"""
+# This one sets the two clocks that a site reads a minute fast.
 FAST_CLOCK = """
 import datetime, time, types
 from flwr.supercore import date
@@ -33,6 +41,11 @@ clock = types.SimpleNamespace(now=lambda tz: datetime.datetime.fromtimestamp(tim
 date.datetime = types.SimpleNamespace(**vars(datetime) | {"datetime": clock})
 """
 pytestmark = pytest.mark.needs("nginx")
+
+
+def python_path(folder, sitecustomize):
+    (folder / "sitecustomize.py").write_text(sitecustomize)
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
 def start_server(here):
@@ -73,6 +86,7 @@ def here(tmp_path_factory):
     three_sites(folder / "data")
     with hosts(folder) as here:
         here.port = free_port()
+        here.environment["PYTHONPATH"] = python_path(tmp_path_factory.mktemp("site"), SHORT_SLEEPS)
         # A web proxy, which nothing on loopback may use.
         here.environment |= dict.fromkeys(
             ["http_proxy", "https_proxy"], f"http://127.0.0.1:{free_port()}"
@@ -167,11 +181,10 @@ def test_ctrl_c_stops_the_job_on_the_server_and_at_the_sites(here):
 
 
 def test_a_site_with_a_wrong_clock_is_told_so(here, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(FAST_CLOCK)
-    search = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    fast = ["env", f"PYTHONPATH={python_path(tmp_path, FAST_CLOCK)}"]
     site = [TWOPFL, "deploy", "site", "federation/invitations/west", "--data", "data/east"]
     here.run(TWOPFL, "deploy", "add", "federation", "west")
-    refused = here.run(*site, "--device", "cpu", inside=["env", f"PYTHONPATH={search}"])
+    refused = here.run(*site, "--device", "cpu", inside=fast)
     here.run(TWOPFL, "deploy", "revoke", "federation", "west")
     assert refused.returncode == 1
     assert re.search(r"whose clock is about \d\d s ahead of the server's", refused.stdout)
