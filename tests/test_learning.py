@@ -105,8 +105,8 @@ def test_the_step_never_reads_a_value_back():
 def test_a_model_that_cannot_be_captured_still_trains(monkeypatch):
     blueprint, build = Blueprint(Model(name="small"), (28, 28, 1), 10), Blueprint.build
 
-    def build_reading_values(self, pretrained=False):
-        model = build(self, pretrained)
+    def build_reading_values(self, *arguments):
+        model = build(self, *arguments)
         model.head.register_forward_hook(lambda _, __, logits: logits * (logits.sum().item() != 0))
         return model
 

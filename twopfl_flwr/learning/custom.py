@@ -3,13 +3,17 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning.randomness import seeded
+from twopfl_flwr.learning.state import Snapshot
 
 
 def build(settings: Model, shape: tuple[int, int, int], classes: int) -> nn.Module:
@@ -27,18 +31,35 @@ def build(settings: Model, shape: tuple[int, int, int], classes: int) -> nn.Modu
     try:
         model = kind(**(given | settings.arguments))
         with torch.no_grad():
-            found = tuple(model.eval()(torch.zeros(2, channels, height, width)).shape)
+            # This pass also gives lazy layers their weights.
+            outputs = [model.eval()(torch.zeros(2, channels, height, width))]
+            built = Snapshot(model)
+            outputs.append(model.train()(torch.rand(2, channels, height, width)))
+            built.restore()
     except Exception as error:  # It is the user's code.
         raise TwopflError(
             f"{settings.target} fails on images of shape {(channels, height, width)}: {error}. "
             "Fix it, or set model.arguments."
         ) from error
-    if found != (2, classes):
-        raise TwopflError(
-            f"{settings.target} gives two images logits of shape {found}, not {(2, classes)}. "
-            "Have its constructor take `classes`."
-        )
+    for logits in map(logits_in, outputs):
+        if not isinstance(logits, Tensor):
+            raise TwopflError(
+                f"{settings.target} returns a {type(logits).__name__}. Return the logits: alone, "
+                "first in a tuple, or under the key 'logits'."
+            )
+        if (found := tuple(logits.shape)) != (2, classes):
+            raise TwopflError(
+                f"{settings.target} gives two images logits of shape {found}, not {(2, classes)}. "
+                "Have its constructor take `classes`, and return the logits alone or first."
+            )
     return model
+
+
+def logits_in(output: Any) -> Any:
+    """Whatever a model returns beside its logits, such as an auxiliary head's, is ignored."""
+    if isinstance(output, Mapping):
+        return output.get("logits", output)
+    return output[0] if isinstance(output, tuple | list) and output else output
 
 
 def _find(target: str) -> type[nn.Module]:
@@ -46,7 +67,9 @@ def _find(target: str) -> type[nn.Module]:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        kind = getattr(importlib.import_module(module), name)
+        # Only the first build imports it, so what it draws or seeds must not reach the weights.
+        with seeded(0):
+            kind = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise TwopflError(
             f"Cannot import {target} ({error}). Put its file in the current folder, or install it."

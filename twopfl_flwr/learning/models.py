@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.learning import backbones, cnns, custom
+from twopfl_flwr.learning.randomness import seeded
 
 
 class Classifier(nn.Module):
@@ -37,7 +38,9 @@ class _UsersClassifier(Classifier):
     channels_last = False  # `view`, which many models call, fails on that layout.
 
     def forward(self, images: Tensor) -> Tensor:
-        return super().forward(images.clone(memory_format=torch.contiguous_format))
+        output = self.body(images.clone(memory_format=torch.contiguous_format))
+        logits: Tensor = custom.logits_in(output)
+        return logits if self.training else logits + self.class_bias
 
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         inputs: list[Tensor] = []
@@ -67,8 +70,15 @@ class Blueprint:
     def input_shape(self) -> tuple[int, int, int]:
         return (1, 1, self.features) if self.features else self.shape
 
-    def build(self, pretrained: bool = False) -> Classifier:
-        """A backbone's weights are fetched only if `pretrained`; else they are to be loaded."""
+    def build(self, pretrained: bool = False, seed: int = 0) -> Classifier:
+        """A backbone's weights are fetched only if `pretrained`; else they are to be loaded.
+
+        It is seeded so that random constants, such as a permutation, are the same everywhere.
+        """
+        with seeded(seed):
+            return self._build(pretrained)
+
+    def _build(self, pretrained: bool) -> Classifier:
         body: nn.Module
         if self.model.target:
             body = custom.build(self.model, self.shape, self.classes)

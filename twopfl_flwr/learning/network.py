@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor
 from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning.devices import pixel_budget
 from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.randomness import draws, seeded
+from twopfl_flwr.learning.state import Bindings, Snapshot
 from twopfl_flwr.seeding import generator
 
 _ALIGNMENT = 4
@@ -28,22 +31,69 @@ class Anatomy:
 class Network:
     """Parameters, then running statistics, are views of `flat`.
 
-    So loading, sending, averaging and the optimiser's step each touch one tensor.
+    So loading, sending, averaging and the optimiser's step each touch one tensor. Copies of a
+    custom model's counters come last. Whatever else it holds starts afresh with each `load`.
     """
 
     def __init__(
-        self, blueprint: Blueprint, device: torch.device, pretrained: bool = False
+        self, blueprint: Blueprint, device: torch.device, pretrained: bool = False, seed: int = 0
     ) -> None:
         self.blueprint = blueprint
         self.device = device
-        self.model = blueprint.build(pretrained).to(device)
+        self.model = blueprint.build(pretrained, seed).to(device)
+        self.custom = bool(blueprint.model.target)
         self.parameters = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         saved = {id(tensor): tensor for tensor in self.model.state_dict(keep_vars=True).values()}
         others = [t for t in saved.values() if t.is_floating_point() and not t.requires_grad]
-        self._tensors: list[Tensor] = [*self.parameters, *others]
+        counters = self._find_counters() if self.custom else []
+        self._tensors: list[Tensor] = [*self.parameters, *others, *counters]
         self.flat = torch.zeros(span(self._tensors), device=device)
+        self._counters: list[tuple[Tensor, Tensor]] = []
         for tensor, view in zip(self._tensors, self.views(self.flat), strict=True):
-            tensor.data = view.copy_(tensor.detach())
+            view.copy_(tensor.detach())
+            if tensor.is_floating_point():
+                tensor.data = view
+            else:
+                self._counters.append((tensor, view))
+        self._bindings = Bindings(self.model) if self.custom else None
+        self._as_built = Snapshot(self.model, self._tensors) if self.custom else None
+        self._infers_at_random = self.custom and self.draws(training=False)
+
+    def _find_counters(self) -> list[Tensor]:
+        """Integer and boolean buffers that training changes. Averaging would spoil a constant.
+
+        BatchNorm's is left to restart, so that momentum=None averages over one round's batches.
+        """
+        state = self.model.state_dict(keep_vars=True)
+        before = {
+            name: tensor.clone()
+            for name, tensor in state.items()
+            if not (tensor.is_floating_point() or name.endswith("num_batches_tracked"))
+        }
+        if not before:
+            return []
+        with self._trial(training=True):
+            after = self.model.state_dict()
+            return [
+                state[name]
+                for name, values in before.items()
+                if name in after and not torch.equal(values, after[name])
+            ]
+
+    def draws(self, training: bool) -> bool:
+        """Whether it has dropout or the like that draws from a generator of the CPU's."""
+        with self._trial(training) as drew:
+            return drew
+
+    @contextmanager
+    def _trial(self, training: bool) -> Iterator[bool]:
+        """A forward pass on noise, which is undone at the end. Yields whether it drew."""
+        shape, rng = (2, *self.blueprint.input_shape), torch.Generator().manual_seed(0)
+        images = torch.rand(shape, generator=rng).to(self.device).permute(0, 3, 1, 2)
+        before = Snapshot(self.model)
+        with torch.no_grad():
+            yield draws(lambda: self.model.train(training)(images))
+        before.restore()
 
     def views(self, flat: Tensor) -> Iterator[Tensor]:
         """Cut `flat` to the shapes of the weights, as far as it reaches."""
@@ -59,10 +109,30 @@ class Network:
                 yield values.view(tensor.shape)
 
     def load(self, weights: NDArray[np.float32]) -> None:
-        self.flat.copy_(torch.from_numpy(weights))
+        if self._as_built:
+            self._as_built.restore()
+        # A checkpoint in format 1 holds no counters.
+        counted = span([counter for counter, _ in self._counters])
+        end = len(weights) if len(weights) == len(self.flat) - counted else len(self.flat)
+        self.flat[end:].zero_()
+        self.flat[:end].copy_(torch.from_numpy(weights))
+        for counter, mean in self._counters:
+            counter.copy_(mean.round())
 
     def weights(self) -> NDArray[np.float32]:
+        for counter, view in self._counters:
+            view.copy_(counter)
         return self.flat.to("cpu", copy=True).numpy()
+
+    def rebind(self) -> None:
+        """Bring back into `flat` whatever a training pass has reassigned."""
+        if self._bindings:
+            self._bindings.rebind()
+
+    def constants(self) -> list[Tensor]:
+        """The buffers that are not among the weights."""
+        weights = set(map(id, self._tensors))
+        return [buffer.to_dense() for buffer in self.model.buffers() if id(buffer) not in weights]
 
     def anatomy(self) -> Anatomy:
         named = self.model.named_buffers()
@@ -82,22 +152,31 @@ class Network:
         self.model.eval()
         height, width, _ = images.shape
         step = max(1, pixel_budget(self.device) // (height * width))
+        before = Snapshot(self.model) if self.custom else None
         outputs: list[Tensor] = []
         for start in range(0, len(images), step):
             batch = to_tensor(images[start : start + step], self.device)
-            parts = self.model.logits_and_features(batch)
+            with seeded(start) if self._infers_at_random else nullcontext():
+                parts = self.model.logits_and_features(batch)
             # Parts kept for later would lie among freed activations, and fragment the heap.
             outputs = outputs or [self.flat.new_empty(len(images), p.shape[1]) for p in parts]
             for output, part in zip(outputs, parts, strict=True):
                 output[start : start + step] = part
+            if before:
+                before.restore()  # A custom model may update its state even here.
         logits, features = outputs
         return logits, features
 
 
 def initial_weights(blueprint: Blueprint, seed: int) -> NDArray[np.float32]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(int(generator(seed, "model").integers(2**63)))
-        return Network(blueprint, torch.device("cpu"), pretrained=True).weights()
+    cpu, own_seed = torch.device("cpu"), int(generator(seed, "model").integers(2**63))
+    network = Network(blueprint, cpu, pretrained=True, seed=own_seed)
+    if network.custom:
+        # Weights may have been derived from random constants, which must be everyone's.
+        common = Network(blueprint, cpu)
+        if not all(map(torch.equal, network.constants(), common.constants())):
+            return common.weights()
+    return network.weights()
 
 
 def to_tensor(images: Images, device: torch.device) -> Tensor:

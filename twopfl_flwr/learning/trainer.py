@@ -1,7 +1,6 @@
 """The one training step. A CPU runs it; CUDA captures it once and replays it."""
 
 import logging
-import threading
 from collections.abc import Callable, Iterable
 
 import torch
@@ -13,10 +12,10 @@ from twopfl_flwr.learning.devices import has_bfloat16
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import Momentum
+from twopfl_flwr.learning.randomness import seeded
 
 log = logging.getLogger(__name__)
 _WARM_UP_STEPS = 3
-_GENERATOR = threading.Lock()
 
 
 class Trainer:
@@ -34,7 +33,7 @@ class Trainer:
         self._rate = torch.zeros((), device=device)
         self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint, device)
         self._run: Callable[[], None] = self._step
-        self._seed, self._draws = 0, device.type == "cpu" and self._model_draws()
+        self._seed, self._draws = 0, network.draws(training=True)
 
     def fit(
         self,
@@ -64,6 +63,7 @@ class Trainer:
         with self.precision():
             logits = self._forward()
         F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
+        self.network.rebind()
         with self.precision():
             self._optimiser.step(self._rate)
 
@@ -71,17 +71,9 @@ class Trainer:
         model: Callable[[Tensor], Tensor] = self.network.model
         if not self._draws:
             return model(self._images)
-        with _GENERATOR:
-            self._seed += 1
-            torch.default_generator.manual_seed(self._seed)
+        self._seed += 1
+        with seeded(self._seed):
             return model(self._images)
-
-    def _model_draws(self) -> bool:
-        """Whether it has dropout or the like, which all threads would draw from one generator."""
-        with _GENERATOR, torch.no_grad():
-            before = torch.get_rng_state()
-            self.network.model.train()(self._images[:2])
-            return not torch.equal(before, torch.get_rng_state())
 
     def capture(self) -> bool:
         """Try to replace the step with a CUDA graph of it, while no other thread uses the GPU."""
