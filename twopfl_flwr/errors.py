@@ -1,8 +1,18 @@
 """The failures that a user can act on."""
 
-from collections.abc import Iterable, Sequence
+import errno
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 _SHOWN = 10
+# By their text, so that no command imports PyTorch for this. Most are plain RuntimeErrors.
+_GPU_FULL = "^OutOfMemoryError|(CUDA|HIP) error: out of memory|STATUS_ALLOC_FAILED"
+_CPU_FULL = "DefaultCPUAllocator|bad_alloc|bad allocation|Cannot allocate memory"
+_TRAIN_ON_LESS = (
+    "Lower workers (clients trained side by side), recipe.batch_size, dataset.size or "
+    "model.min_size."
+)
 
 
 class TwopflError(Exception):
@@ -10,7 +20,7 @@ class TwopflError(Exception):
 
 
 class DeviceError(TwopflError):
-    """A GPU is missing or out of memory."""
+    """A GPU cannot be used, or memory has run out."""
 
 
 class DataProblems(TwopflError):
@@ -27,3 +37,31 @@ def listing(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
     return ", ".join(names[:_SHOWN]) + more
+
+
+@contextmanager
+def explained_memory_errors(fix: str | None = None) -> Iterator[None]:
+    """`fix` replaces the advice for training.
+
+    Causes count too, as code that catches any failure of a library would blame a file or a model.
+    """
+    try:
+        yield
+    except DeviceError:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            text = f"{type(cause).__name__}: {cause}" if isinstance(cause, RuntimeError) else ""
+            if (
+                isinstance(cause, MemoryError)
+                or (isinstance(cause, OSError) and cause.errno == errno.ENOMEM)
+                or re.search(_CPU_FULL, text)
+            ):
+                message = f"This machine ran out of memory. {fix or _TRAIN_ON_LESS}"
+                raise DeviceError(message) from error
+            if re.search(_GPU_FULL, text):
+                fix = fix or f"{_TRAIN_ON_LESS} Under `flwr run`, raise client-resources-num-gpus."
+                raise DeviceError(f"The GPU ran out of memory. {fix}") from error
+            cause = cause.__cause__
+        raise

@@ -6,7 +6,15 @@ import sys
 
 from twopfl_flwr.cli import data, deploy, report, run
 from twopfl_flwr.console import show_log
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, explained_memory_errors
+
+_SMALLER_MODEL = "Close other programs, or train with a lower dataset.size or model.min_size."
+# What to do when memory runs out, for the commands that do not train.
+_MEMORY_FIXES = {
+    "check": "Lower --size, and train with the same dataset.size.",
+    "predict": f"{_SMALLER_MODEL} On a GPU, try --device cpu.",
+    "export": _SMALLER_MODEL,
+}
 
 
 def main() -> None:
@@ -14,7 +22,7 @@ def main() -> None:
         "twopfl",
         description="Federated image classification for sites with all, some or no labels.",
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     for module in (run, report, data, deploy):
         module.add_commands(commands.add_parser)
 
@@ -30,7 +38,8 @@ def main() -> None:
     # A service manager's stop gets the same tidying up as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        arguments.command(arguments)
+        with explained_memory_errors(_MEMORY_FIXES.get(arguments.subcommand)):
+            arguments.command(arguments)
     except TwopflError as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:

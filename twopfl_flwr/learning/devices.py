@@ -2,14 +2,13 @@
 
 import ctypes
 import platform
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 
 from twopfl_flwr.errors import DeviceError
+from twopfl_flwr.errors import explained_memory_errors as explained_memory_errors
 from twopfl_flwr.host import cores
 
 _STREAMS_PER_GPU = 10
@@ -66,19 +65,3 @@ def prepare_thread(threads: int) -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**30)
         mallopt(_M_MMAP_THRESHOLD, 2**25)
-
-
-@contextmanager
-def explained_memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # Only PyTorch's own allocator raises OutOfMemoryError; CUDA and its libraries do not.
-        if not isinstance(error, torch.OutOfMemoryError) and not re.search(
-            "CUDA error: out of memory|STATUS_ALLOC_FAILED", str(error)
-        ):
-            raise
-        raise DeviceError(
-            "The GPU ran out of memory. Lower workers (clients trained side by side) or "
-            "recipe.batch_size. Under `flwr run`, raise client-resources-num-gpus."
-        ) from error
