@@ -206,6 +206,9 @@ class Model(Frozen):
     min_size: Annotated[PositiveCount, Field(le=4096)] | None = None
     target: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")] | None = None
     arguments: dict[str, JsonValue] = {}
+    # Whether a backbone gets its own interpolation and least size, and a vision transformer the
+    # size asked for. Not the user's to set: it is false only in what format 1 stored.
+    adapt_input: bool = Field(False, exclude_if=lambda adapts: not adapts)
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())

@@ -15,9 +15,12 @@ from twopfl_flwr.learning.devices import default_workers, select_devices
 def run_locally(settings: Settings, reread: bool) -> None:
     if reread:
         forget_data()
-    nodes = settings.protocol.clients
-    workers = settings.workers or default_workers(select_devices(settings.device), settings.threads)
-    with explained_memory_errors(), closing(LocalGrid(client_app.app, nodes, workers)) as grid:
+    devices = select_devices(settings.device)
+    workers = settings.workers or default_workers(devices, settings.threads)
+    # A sweep's next job reuses the trainers, and new threads would each add a cuBLAS workspace.
+    on_gpu = devices[0].type == "cuda"
+    grid = LocalGrid(client_app.app, settings.protocol.clients, workers, keep_threads=on_gpu)
+    with explained_memory_errors(), closing(grid):
         context = Context(
             grid.run.run_id, 0, {}, RecordDict(), {"settings": settings.model_dump_json()}
         )

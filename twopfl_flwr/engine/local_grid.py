@@ -6,24 +6,35 @@ from collections.abc import Iterable
 from concurrent.futures import (
     ALL_COMPLETED,
     FIRST_COMPLETED,
-    CancelledError,
     Future,
     ThreadPoolExecutor,
     wait,
 )
+from functools import lru_cache
 
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from twopfl_flwr.engine.flower_internals import Run, become_server, set_message_id
+from twopfl_flwr.learning.cancellation import Cancelled, cancelled_by
 
 _FIRST_NODE_ID = 2  # Flower gives 1 to the server.
 _PULL_SECONDS = 1.0
 
 
+def _threads(workers: int) -> tuple[ThreadPoolExecutor, ThreadPoolExecutor]:
+    return ThreadPoolExecutor(workers, "client"), ThreadPoolExecutor(1, "spare-client")
+
+
+_kept_threads = lru_cache(maxsize=1)(_threads)
+
+
 class LocalGrid(Grid):
-    def __init__(self, app: ClientApp, nodes: int, workers: int) -> None:
+    def __init__(
+        self, app: ClientApp, nodes: int, workers: int, keep_threads: bool = False
+    ) -> None:
+        """With `keep_threads`, the next Grid of this size runs on the same threads."""
         self._app = app
         self._run = become_server()
         self._workers = workers
@@ -38,16 +49,19 @@ class LocalGrid(Grid):
             )
             for index, node in enumerate(range(_FIRST_NODE_ID, _FIRST_NODE_ID + nodes))
         }
-        self._executor = ThreadPoolExecutor(workers, "client")
-        self._spare = ThreadPoolExecutor(1, "spare-client")
-        self._closed = False
+        self._keep_threads = keep_threads
+        self._executor, self._spare = (_kept_threads if keep_threads else _threads)(workers)
+        self._closed = threading.Event()
         self._pending: dict[str, Future[Message]] = {}
         self._ids = map(str, itertools.count(1))
 
     def close(self) -> None:
-        self._closed = True
-        self._executor.shutdown(cancel_futures=True)
-        self._spare.shutdown(cancel_futures=True)
+        """Clients that are at work stop at their next batch."""
+        self._closed.set()
+        wait([answer for answer in self._pending.values() if not answer.cancel()])
+        if not self._keep_threads:
+            self._executor.shutdown(cancel_futures=True)
+            self._spare.shutdown(cancel_futures=True)
 
     @property
     def run(self) -> Run:
@@ -91,12 +105,13 @@ class LocalGrid(Grid):
     def _answer(self, message: Message, started: threading.Event | None = None) -> Message:
         if started:
             started.set()
-        return self._app(message, self._contexts[message.metadata.dst_node_id])
+        with cancelled_by(self._closed):
+            return self._app(message, self._contexts[message.metadata.dst_node_id])
 
     def _answer_after(self, others_started: threading.Event, message: Message) -> Message:
         while not others_started.wait(_PULL_SECONDS):
-            if self._closed:
-                raise CancelledError
+            if self._closed.is_set():
+                raise Cancelled
         return self._answer(message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:

@@ -1,6 +1,7 @@
 """Chooses devices, and prepares the process to compute on them."""
 
 import ctypes
+import logging
 import platform
 from collections.abc import Sequence
 from functools import cache
@@ -11,22 +12,56 @@ from twopfl_flwr.errors import DeviceError
 from twopfl_flwr.errors import explained_memory_errors as explained_memory_errors
 from twopfl_flwr.host import cores
 
+log = logging.getLogger(__name__)
 _STREAMS_PER_GPU = 10
+# Any other card runs kernels built for a lower minor version of its compute capability.
+_JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7)}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 @cache
 def select_devices(setting: str) -> tuple[torch.device, ...]:
     gpus = 0 if setting == "cpu" else torch.cuda.device_count()
-    if setting in ("auto", "cpu") and not (gpus and torch.cuda.is_available()):
+    if setting in ("auto", "cpu") and not gpus:
         return (torch.device("cpu"),)
     wanted = [int(setting[5:])] if ":" in setting else list(range(max(gpus, 1)))
-    if max(wanted) >= gpus or not torch.cuda.is_available():
+    if max(wanted) >= gpus:
         raise DeviceError(
             f"device={setting} needs a GPU that PyTorch cannot see here. Use device=auto or "
             "device=cpu. Under `flwr run`, leave out :N, and set client-resources-num-gpus."
         )
-    return tuple(torch.device("cuda", index) for index in wanted)
+    faults = {gpu: _fault(gpu) for gpu in (torch.device("cuda", index) for index in wanted)}
+    usable = tuple(gpu for gpu, fault in faults.items() if not fault)
+    reasons = " ".join(dict.fromkeys(filter(None, faults.values())))
+    if not usable and setting != "auto":
+        raise DeviceError(f"device={setting} cannot be used. {reasons} Or use device=cpu.")
+    usable = usable or (torch.device("cpu"),)
+    if reasons:
+        log.warning("Using only %s. %s", describe(usable), reasons)
+    return usable
+
+
+def _fault(gpu: torch.device) -> str | None:
+    """Why the installed PyTorch cannot compute on this GPU, and what to do."""
+    if not torch.cuda.is_available():
+        return (
+            f"PyTorch {torch.__version__} cannot start CUDA on this machine's GPU. Update the "
+            "NVIDIA driver, or install a build for an older CUDA from pytorch.org."
+        )
+    major, minor = capability = torch.cuda.get_device_capability(gpu)
+    built = torch.cuda.get_arch_list()
+    # A trial takes memory on a GPU that may never be used, so it is only for doubtful cases.
+    if capability not in _JETSONS and any(f"sm_{major}{m}" in built for m in range(minor + 1)):
+        return None
+    try:
+        torch.ones(1, device=gpu).sum().item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        return (
+            f"PyTorch {torch.__version__} cannot run on {describe([gpu])}, of compute capability "
+            f"{major}.{minor} ({cause}). Install a build for that card from pytorch.org."
+        )
+    return None
 
 
 def describe(devices: Sequence[torch.device]) -> str:
@@ -37,7 +72,7 @@ def describe(devices: Sequence[torch.device]) -> str:
 
 
 def default_workers(devices: Sequence[torch.device], threads: int) -> int:
-    """How many clients to train side by side."""
+    """How many clients to train side by side, if a GPU's memory allows it."""
     if devices[0].type == "cuda":
         return _STREAMS_PER_GPU * len(devices)
     return max(1, cores() // threads)
@@ -53,6 +88,11 @@ def has_bfloat16(device: torch.device) -> bool:
 def pixel_budget(device: torch.device) -> int:
     """Pixels to handle at once: a CPU wants them in its cache, a GPU wants few launches."""
     return 28 * 28 * (4096 if device.type == "cuda" else 128)
+
+
+def inference_batch(device: torch.device, size: Sequence[int]) -> int:
+    """Images to infer at once, by the height and width that the network computes at."""
+    return max(1, pixel_budget(device) // (size[0] * size[1]))
 
 
 def prepare_thread(threads: int) -> None:

@@ -1,27 +1,30 @@
 """A frozen backbone: each image's features are computed once, and then stand in for it."""
 
-import hashlib
 import io
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from twopfl_flwr.config.schema import Model
+from twopfl_flwr.console import progress
 from twopfl_flwr.data.cache import cache_folder
 from twopfl_flwr.data.images import Dataset, Images
 from twopfl_flwr.host import cores
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.learning.devices import prepare_thread
+from twopfl_flwr.learning.cancellation import stop_if_cancelled
+from twopfl_flwr.learning.devices import inference_batch, prepare_thread
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import to_tensor
 from twopfl_flwr.storage import write_whole
 
-_BATCH = 32
+_CHECKSUM_BYTES = 16
 _lock = threading.Lock()
 # For as long as the pixels that they came from are alive.
 _in_memory: dict[tuple[int, int, Model], NDArray[np.float32]] = {}
@@ -40,29 +43,59 @@ def as_trained(model: Model, data: Dataset, device: torch.device) -> tuple[Bluep
 def _features(model: Model, images: Images, device: torch.device) -> Images:
     source, channels = images.source, images.shape[2]
     if (key := (id(source), channels, model)) not in _in_memory:
-        content = hashlib.sha256(source.reshape(-1).data).hexdigest()
+        stop_if_cancelled()
+        content = xxh3_128_hexdigest(source.reshape(-1).data)
         with cache_folder("features", content, source.shape, channels, model) as folder:
-            if not (path := folder / "features.npy").exists():
-                file = io.BytesIO()
-                np.save(file, _compute(model, Images.of(source).with_channels(channels), device))
-                write_whole(path, file.getvalue())
-            _in_memory[key] = np.load(path)
+            if (features := _read(path := folder / "features.bin")) is None:
+                features = _compute(model, Images.of(source).with_channels(channels), device)
+                _write(path, features)
+        _in_memory[key] = features
         weakref.finalize(source, _in_memory.pop, key)
     return images.from_source(_in_memory[key])
 
 
+def _write(path: Path, features: NDArray[np.float32]) -> None:
+    """An .npy file, followed by its checksum."""
+    file = io.BytesIO()
+    np.save(file, features)
+    file.write(xxh3_128_digest(file.getvalue()))
+    write_whole(path, file.getvalue())
+
+
+def _read(path: Path) -> NDArray[np.float32] | None:
+    """None if it is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    if xxh3_128_digest(memoryview(content)[:-_CHECKSUM_BYTES]) != content[-_CHECKSUM_BYTES:]:
+        return None
+    features: NDArray[np.float32] = np.load(io.BytesIO(content))
+    return features
+
+
 def _compute(model: Model, images: Images, device: torch.device) -> NDArray[np.float32]:
     backbone = _backbone(model, images.shape).to(device)
+    step = inference_batch(device, backbone.size)
+    features = np.empty((len(images), backbone.features), np.float32)
 
     @torch.no_grad()
-    def batch(start: int) -> NDArray[np.float32]:
-        return np.asarray(backbone(to_tensor(images[start : start + _BATCH], device)).cpu())
+    def compute(start: int) -> int:
+        batch = to_tensor(images[start : start + step], device)
+        features[start : start + step] = backbone(batch).cpu().numpy()
+        return len(batch)
 
     # A thread for each batch, so that the features do not depend on the number of cores.
     workers = cores() if device.type == "cpu" else 1
-    with ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,)) as pool:
-        parts = list(pool.map(batch, range(0, len(images), _BATCH)))
-    return np.concatenate([np.empty((0, backbone.features), np.float32), *parts])[:, None, None]
+    pool = ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,))
+    try:
+        with progress(f"Computing the features of {len(images):,} images", len(images)) as advance:
+            for count in pool.map(compute, range(0, len(images), step)):
+                stop_if_cancelled()
+                advance(count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return features[:, None, None]
 
 
 @lru_cache(maxsize=1)

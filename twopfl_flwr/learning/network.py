@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from twopfl_flwr.data.images import Images
-from twopfl_flwr.learning.devices import pixel_budget
+from twopfl_flwr.learning.backbones import Backbone
+from twopfl_flwr.learning.cancellation import stop_if_cancelled
+from twopfl_flwr.learning.devices import inference_batch
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.randomness import draws, seeded
 from twopfl_flwr.learning.state import Bindings, Snapshot
@@ -146,15 +148,21 @@ class Network:
             view.fill_(id(tensor) in wanted)
         return mask.numpy()
 
+    @property
+    def inference_batch(self) -> int:
+        body = self.model.body
+        size = body.size if isinstance(body, Backbone) else self.blueprint.input_shape
+        return inference_batch(self.device, size)
+
     @torch.no_grad()
     def infer(self, images: Images) -> tuple[Tensor, Tensor]:
         """Logits and features, on the device."""
         self.model.eval()
-        height, width, _ = images.shape
-        step = max(1, pixel_budget(self.device) // (height * width))
+        step = self.inference_batch
         before = Snapshot(self.model) if self.custom else None
         outputs: list[Tensor] = []
         for start in range(0, len(images), step):
+            stop_if_cancelled()
             batch = to_tensor(images[start : start + step], self.device)
             with seeded(start) if self._infers_at_random else nullcontext():
                 parts = self.model.logits_and_features(batch)

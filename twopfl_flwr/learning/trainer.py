@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from twopfl_flwr.config.schema import Optimiser
+from twopfl_flwr.learning import graphs
+from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import has_bfloat16
 from twopfl_flwr.learning.models import Blueprint
 from twopfl_flwr.learning.network import Network
@@ -15,7 +17,7 @@ from twopfl_flwr.learning.optimiser import Momentum
 from twopfl_flwr.learning.randomness import seeded
 
 log = logging.getLogger(__name__)
-_WARM_UP_STEPS = 3
+_TRIALS = (1, 2)  # Their seeds. They also warm the step up for its capture.
 
 
 class Trainer:
@@ -33,6 +35,7 @@ class Trainer:
         self._rate = torch.zeros((), device=device)
         self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint, device)
         self._run: Callable[[], None] = self._step
+        self.replay_error: float | None = None
         self._seed, self._draws = 0, network.draws(training=True)
 
     def fit(
@@ -49,6 +52,7 @@ class Trainer:
         self._logit_offsets.copy_(offsets)
         self._seed = seed
         for (images, targets), rate in zip(batches, rates, strict=True):
+            stop_if_cancelled()
             self._images.copy_(images)
             self._targets.copy_(targets)
             self._rate.fill_(rate)
@@ -75,24 +79,48 @@ class Trainer:
         with seeded(self._seed):
             return model(self._images)
 
+    @property
+    def captured(self) -> bool:
+        return self._run != self._step
+
     def capture(self) -> bool:
-        """Try to replace the step with a CUDA graph of it, while no other thread uses the GPU."""
-        self.network.model.train()
-        for _ in range(_WARM_UP_STEPS):
-            self._step()
-        # Kept even if the capture fails, because the allocator may then still refer to it.
+        """Try to replace the step with a CUDA graph of it, while no other thread uses the GPU.
+
+        A graph freezes whatever Python decides or the CPU draws. No trial can rule that out for a
+        user's code, which may change course at any step.
+        """
+        if self.network.custom or self._draws:
+            return False
+        plain = [part for seed in _TRIALS for part in self.trial(seed)]
+        # Kept even if it goes unused, because the allocator may still refer to it.
         self._graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.current_stream()
-        try:
-            with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
-                self._step()
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError:
+        start = self.network.flat.clone()
+        recorded = graphs.record(self._graph, self._step)
+        self.network.flat.copy_(start)
+        if not recorded:
             log.warning("This model cannot be captured in a CUDA graph, so it trains more slowly")
             return False
         self._run = self._graph.replay
-        return True
+        replayed = [part for seed in _TRIALS for part in self.trial(seed)]
+        self.replay_error = graphs.relative_error(replayed, plain)
+        if not self.replay_error <= graphs.TOLERANCE:
+            log.warning("This model's CUDA graph differs from its step, so it trains more slowly")
+            self._run = self._step
+        return self.captured
+
+    def trial(self, seed: int) -> list[Tensor]:
+        """A step on noise, then undone: its gradient, and how parameters and statistics moved."""
+        flat, rng = self.network.flat, torch.Generator().manual_seed(seed)
+        images = torch.rand(self._images.shape, generator=rng)
+        targets = torch.randn(self._targets.shape, generator=rng).mul(3).softmax(1)
+        start = flat.clone()
+        # A replay draws from the GPU's generator as it then stands, so dropout can be matched.
+        with torch.random.fork_rng([flat.device] if flat.is_cuda else []):
+            torch.cuda.manual_seed(seed)
+            self.fit([(images, targets)], [0.1 / (1 + seed)], targets[0], seed)
+        gradient, change = self._optimiser.velocity.to("cpu", copy=True), (flat - start).cpu()
+        flat.copy_(start)
+        return [gradient, *change.tensor_split([len(gradient)])]
 
 
 def _suits_bfloat16(blueprint: Blueprint, device: torch.device) -> bool:
