@@ -4,6 +4,7 @@ import io
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import lru_cache
 from pathlib import Path
 
@@ -78,9 +79,11 @@ def _compute(model: Model, images: Images, device: torch.device) -> NDArray[np.f
     backbone = _backbone(model, images.shape).to(device)
     step = inference_batch(device, backbone.size)
     features = np.empty((len(images), backbone.features), np.float32)
+    caller = copy_context()
 
     @torch.no_grad()
     def compute(start: int) -> int:
+        caller.copy().run(stop_if_cancelled)
         batch = to_tensor(images[start : start + step], device)
         features[start : start + step] = backbone(batch).cpu().numpy()
         return len(batch)
@@ -91,7 +94,6 @@ def _compute(model: Model, images: Images, device: torch.device) -> NDArray[np.f
     try:
         with progress(f"Computing the features of {len(images):,} images", len(images)) as advance:
             for count in pool.map(compute, range(0, len(images), step)):
-                stop_if_cancelled()
                 advance(count)
     finally:
         pool.shutdown(cancel_futures=True)
