@@ -14,9 +14,12 @@ CASES = [(10_000, 28, "png", 28), (10_000, 256, "jpg", 64), (500, 1024, "png", 2
 OURS = """
 import sys, time
 from pathlib import Path
-from twopfl_flwr.data.files import read_all
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.sites import read_site
+settings = compose(["dataset=sites", f"dataset.size={sys.argv[2]}"]).dataset
 started = time.perf_counter()
-read_all([Path(sys.argv[1])], int(sys.argv[2]))[0].train.images.source.max()
+read_site(Path(sys.argv[1]), settings, Findings()).train.images.source.max()
 print(time.perf_counter() - started)
 """
 

@@ -34,7 +34,9 @@ def idx(array):
 def write_idx(folder, prefixes, labels):
     folder.mkdir(parents=True, exist_ok=True)
     for prefix in prefixes:
-        (folder / f"{prefix}-images-idx3-ubyte").write_bytes(idx(PIXELS))
+        (folder / f"{prefix}-images-idx3-ubyte").write_bytes(
+            idx(PIXELS if "train" in prefix else ~PIXELS)
+        )
         (folder / f"{prefix}-labels-idx1-ubyte").write_bytes(idx(labels))
 
 
@@ -89,7 +91,8 @@ def test_a_job_downloads_once(tmp_path, server, monkeypatch, run):
     folder, url, fetched = server
     resources = []
     for name, _ in MNIST.resources:
-        content = gzip.compress(idx(PIXELS if "images" in name else np.arange(len(PIXELS)) % 10))
+        pixels = PIXELS if "train" in name else ~PIXELS
+        content = gzip.compress(idx(pixels if "images" in name else np.arange(len(PIXELS)) % 10))
         (folder / name).write_bytes(content)
         resources.append((name, hashlib.md5(content).hexdigest()))
     monkeypatch.setattr(MNIST, "mirrors", [url])

@@ -1,8 +1,8 @@
 """Folders and label sheets as people really have them."""
 
 import io
+import json
 import os
-import shutil
 import unicodedata
 
 import numpy as np
@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from tests.folders import CLASSES, class_folders, loose, picture, save, three_sites
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data import cache, sheets
+from twopfl_flwr.data import batch, sheets
 from twopfl_flwr.data.catalogue import Catalogue
-from twopfl_flwr.data.files import read_all
+from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.partition import deal_alike, partition_groups
-from twopfl_flwr.data.sites import read_sites
+from twopfl_flwr.data.sites import read_site, read_sites
 from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import distinct
@@ -28,8 +28,12 @@ FILES = {"scans/a 1.png": "Cat", "scans/é.PNG": "NA", "scans/c.png": "1", "d.pn
 CLEAN = "file,label\n" + "".join(f"{file},{label}\n" for file, label in FILES.items())
 
 
+def read(root):
+    return read_site(root, compose(["dataset=sites"]).dataset, Findings())
+
+
 def labels(root):
-    (dataset,) = read_all([root], None)
+    dataset = read(root)
     names = [*dataset.classes, None]
     return {
         (split, file) if split != "train" else file: names[label]
@@ -40,8 +44,8 @@ def labels(root):
 
 @pytest.fixture
 def root(tmp_path):
-    for file in [*FILES, "dog/unlisted.png"]:
-        save(tmp_path / file, picture("mid"), format="PNG")
+    for seed, file in enumerate([*FILES, "dog/unlisted.png"]):
+        save(tmp_path / file, picture("mid", seed), format="PNG")
     return tmp_path
 
 
@@ -69,6 +73,13 @@ SHEETS = {
     "mac.csv": unicodedata.normalize("NFD", CLEAN).replace("\n", "\r").encode(),
     "comma in a name.csv": CLEAN.replace(",", ";").replace("label", "label;Age, years").encode(),
     "repeats.csv": (CLEAN + "./d.png,none\nd.png,\ndog/unlisted.png,\n").encode(),
+    "no extensions.csv": CLEAN.replace(".png", "").replace(".PNG", "").encode(),
+    "no folders.csv": CLEAN.replace("scans/", "").encode(),
+    "more folders.csv": CLEAN.replace("scans/", "export/v1/scans/").encode(),
+    "other header.csv": CLEAN.replace("file,", "Image Index,").replace(",", ";").encode(),
+    "metadata.jsonl": "".join(
+        json.dumps({"file_name": file, "label": label}) + "\n" for file, label in FILES.items()
+    ).encode(),
     "book.xlsx": workbook(
         [["Title"], [], ["Label", "file"], *[[1.0 if b == "1" else b, a] for a, b in FILES.items()]]
     ),
@@ -94,6 +105,8 @@ def test_every_way_of_saving_a_sheet_reads_alike(root, name):
         (",cat", "row 6: it has a label but no file"),
         ("dog/unlisted.png,-1", "row 6: -1 may be a class or no label"),
         ("a,b.png,cat", "row 6 has more cells"),
+        ("dog/unlisted.png,Cat|Dog", "row 6: 'Cat|Dog' is several labels"),
+        ("dog/unlisted.png,Cat;NA", "row 6: 'Cat;NA' is several labels"),
     ],
 )
 def test_an_ambiguous_row_is_named(root, rows, message):
@@ -107,6 +120,10 @@ def test_an_ambiguous_row_is_named(root, rows, message):
     [
         ("guesses.csv", b"file,label,confidence\nd.png,cat,0.9", "looks like a model's guesses"),
         ("labels.csv", b"filename,label\nd.png,cat", "none called file"),
+        ("sample_submission.csv", b"id,label\npatient 0,0", "looks like a model's guesses"),
+        ("labels.csv", "file;label\npatient 0.png;норма".encode("cp1251"), "unknown encoding"),
+        ("labels.csv", b"file   label\nd.png   cat", "spaces as its separator"),
+        ("labels.csv", b"patient 0.png,cat\npatient 1.png,dog", "has no header row"),
         ("labels.ods", b"", "Save it as .xlsx"),
         ("labels.xlsx", b"not a workbook", "labels.xlsx cannot be read"),
         ("labels.csv", b"name,kind\nd.png,cat", "No header row"),
@@ -139,8 +156,9 @@ def test_folder_names_give_splits_and_classes_and_litter_is_ignored(tmp_path):
         ("val", "validation/CAT/f.png"): "cat",
         ("test", "test/dög/g.png"): "dög",
     }
-    for key in expected:
-        save(tmp_path / (key if isinstance(key, str) else key[1]), picture("mid"), format="PNG")
+    for seed, key in enumerate(expected):
+        file = key if isinstance(key, str) else key[1]
+        save(tmp_path / file, picture("mid", seed), format="PNG")
     for litter in (
         ".DS_Store",
         "Train/cat/._b.png",
@@ -177,8 +195,10 @@ def test_a_filled_in_list_adds_to_class_folders(tmp_path):
 
 
 def test_a_sheet_leaves_other_splits_alone_and_may_name_splits_itself(tmp_path):
-    for file in ("train/a.png", "train/cat/b.png", "train/c.png", "test/dog/d.png"):
-        save(tmp_path / file, picture("mid"))
+    for seed, file in enumerate(
+        ["train/a.png", "train/cat/b.png", "train/c.png", "test/dog/d.png"]
+    ):
+        save(tmp_path / file, picture("mid", seed))
     (tmp_path / "train.csv").write_text("file,label,split\ntrain/a.png,cat,\ntrain/c.png,cat,Val")
     assert labels(tmp_path) == {
         "train/a.png": "cat",
@@ -195,7 +215,9 @@ def test_merged_cells_hold_for_each_row(tmp_path):
         book.active.append(row)
     book.active.merge_cells("C2:C3")
     book.save(tmp_path / "l.xlsx")
-    assert [row.group for row in sheets.read_sheet(tmp_path / "l.xlsx").rows] == ["Roe", "Roe"]
+    for seed, file in enumerate(["a.png", "b.png"]):
+        save(tmp_path / file, picture("mid", seed))
+    assert read(tmp_path).train.groups.tolist() == [0, 0]
 
 
 def test_labels_from_a_list_change_neither_test_set_nor_held_out_labels(tmp_path):
@@ -215,22 +237,22 @@ def test_labels_from_a_list_change_neither_test_set_nor_held_out_labels(tmp_path
 def test_a_file_that_failed_is_tried_again(tmp_path, monkeypatch):
     class_folders(tmp_path, 1)
     with monkeypatch.context() as patch:
-        patch.setattr(cache, "decode_all", lambda paths, size: ["no plug-in"] * len(paths))
+        patch.setattr(batch, "decode_all", lambda paths, *_: ["no plug-in"] * len(paths))
         with pytest.raises(TwopflError, match="no plug-in"):
             labels(tmp_path)
     assert len(labels(tmp_path)) == 3
 
 
 def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
-    decoded, decode_files = [], cache.decode_files
+    decoded, decode_files = [], batch.decode_files
     monkeypatch.setattr(
-        cache,
+        batch,
         "decode_files",
-        lambda paths, size: decoded.append(len(paths)) or decode_files(paths, size),
+        lambda paths, *rest: decoded.append(len(paths)) or decode_files(paths, *rest),
     )
 
     def pixels():
-        return read_all([tmp_path], None)[0].train.images.pixels()
+        return read(tmp_path).train.images.pixels()
 
     class_folders(tmp_path, 4)
     grey = pixels()
@@ -248,20 +270,24 @@ def test_the_cache_decodes_only_what_changed(tmp_path, monkeypatch):
 
 def test_processes_decode_as_threads_do(tmp_path, monkeypatch):
     paths = [str(path) for path in sorted(class_folders(tmp_path, 9).glob("*/*"))]
-    by_threads = [pixels for pixels, _ in cache.decode_files(paths, (5, 5))]
-    monkeypatch.setattr(cache, "_PROCESSES_FROM", 1)
-    assert np.array_equal([pixels for pixels, _ in cache.decode_files(paths, (5, 5))], by_threads)
+    by_threads = [one.pixels for one in batch.decode_files(paths, (5, 5), None)]
+    monkeypatch.setattr(batch, "_PROCESSES_FROM", 1)
+    assert np.array_equal(
+        [one.pixels for one in batch.decode_files(paths, (5, 5), None)], by_threads
+    )
 
 
 def sites(root, *words):
-    return read_sites(compose(["dataset=sites", f"dataset.root={root}", *words]).dataset)
+    return read_sites(
+        compose(["dataset=sites", f"dataset.root={root}", *words]).dataset, Findings()
+    )
 
 
 def test_a_site_that_lacks_a_class_shifts_no_other(tmp_path):
     class_folders(tmp_path / "a", 1)
     class_folders(tmp_path / "b", 1, classes=["mid"])
     (tmp_path / "b/mid").rename(tmp_path / "b/MID ")
-    class_folders(tmp_path / "test", 1, classes=["light", "mid"])
+    class_folders(tmp_path / "test", 1, classes=["light", "mid"], seed=5)
     found = sites(tmp_path)
     assert (found.server.classes, list(found.members)) == (CLASSES, ["a", "b"])
     assert found.members["b"].train.labels.tolist() == [2]
@@ -270,17 +296,9 @@ def test_a_site_that_lacks_a_class_shifts_no_other(tmp_path):
 
 
 def test_folders_of_patients_are_not_taken_for_classes(tmp_path):
-    loose(three_sites(tmp_path) / "east/patient 7", 2)
-    with pytest.raises(TwopflError, match="east shares no class"):
+    loose(three_sites(tmp_path) / "east/Jane Roe", 2)
+    with pytest.raises(TwopflError, match=r"east cannot be used.*\s+It shares no class"):
         sites(tmp_path)
-
-
-def test_a_group_in_two_splits_is_refused(tmp_path):
-    for split in ("train", "test"):
-        save(tmp_path / split / "1.png", picture("mid"))
-    (tmp_path / "labels.csv").write_text("file,label,group\ntrain/1.png,a,7\ntest/1.png,a,7.0")
-    with pytest.raises(TwopflError, match="Group '7' has images in test and train"):
-        labels(tmp_path)
 
 
 @given(st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 25)), min_size=40, max_size=120))
@@ -317,32 +335,6 @@ def test_given_labels_are_all_used_and_a_fifth_tests(tmp_path, run):
     assert len((job.folder / "suggested-labels.csv").read_text().splitlines()) == 51
     with pytest.raises(TwopflError, match="needs a label for every image"):
         run(*words, "method=ideal")
-
-
-def test_check_notices_a_folder_of_sites(tmp_path, twopfl):
-    class_folders(tmp_path / "sites/north", 2)
-    assert "If they are sites" in twopfl("check", "sites").stdout
-    assert "If they are sites" not in twopfl("check", "sites/north").stdout
-
-
-def test_check_lists_every_problem(tmp_path, twopfl):
-    data = class_folders(tmp_path / "data/train", 2).parent
-    assert "No problems" in twopfl("check", data).stdout
-    shutil.copytree(data / "train/mid", data / "test/mid")
-    (data / "train/dark/cut.png").write_bytes((data / "train/dark/0.png").read_bytes()[:60])
-    (data / "train/dark/empty.jpg").touch()
-    checked = twopfl("check", data, "--classes", "dark", "mid")
-    assert checked.returncode == 1
-    for text in (
-        "Type I: 8 of 8",
-        "8×8 (8)",
-        "test/mid/1.png",
-        "cut.png cannot be read",
-        "empty.jpg cannot be read",
-        "'light' is not declared",
-    ):
-        assert text in checked.stdout
-    assert checked.stderr == "Error: 3 problems would stop a run.\n"
 
 
 def test_a_class_is_one_however_it_is_typed():

@@ -121,7 +121,7 @@ def test_changed_data_is_refused(run, npz):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"\x80\x04pickle", "is damaged"), (safetensors.numpy.save({}, {"format": "2"}), "Upgrade")],
+    [(b"\x80\x04pickle", "is damaged"), (safetensors.numpy.save({}, {"format": "3"}), "Upgrade")],
     ids=["damaged", "newer"],
 )
 def test_an_unreadable_checkpoint_is_named_and_kept(run, content, message):

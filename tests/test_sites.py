@@ -82,7 +82,8 @@ def test_only_weights_and_counts_leave_a_site(federation):
     job, sizes = federation.run(), set()
     assert len(federation.replies) > 20
     for reply in federation.replies:
-        content = reply.content
+        if not (content := reply.content):
+            continue  # It has kept the final model.
         assert set(content) <= {"body", "weights"}
         assert list(content["body"]) == ["json"]
         body = json.loads(content["body"]["json"])

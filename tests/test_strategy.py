@@ -164,7 +164,7 @@ def test_patience_ends_a_phase_that_has_levelled_off():
 def counted(*words, rounds=1):
     tally, anchors = Tally(2), {}
     for name, totals in (("a", [[80, 10], [10, 0]]), ("b", [[0, 200], [100, 0]])):
-        tally.confidence[name] = totals
+        tally.class_totals[name] = list(map(sum, totals))
         tally.unlabelled_confidence[:, :2] += totals
     tally.predicted += [290, 110]
     for _ in range(rounds):
@@ -184,7 +184,7 @@ def test_anchors_follow_the_counts_or_else_the_shares_given():
 def test_only_a_rare_class_is_kept_from_shrinking():
     def next_totals(before, now):
         tally = Tally(3)
-        tally.confidence["a"] = [[total] for total in now]
+        tally.class_totals["a"] = now
         return next_anchors({"a": before}, compose([]), tally, [5, 5, 5])["a"]
 
     assert next_totals([100, 450, 450], [20, 530, 450])[0] > 90
@@ -196,7 +196,7 @@ def test_anchors_keep_a_clients_size_whichever_classes_vanish(rounds):
     anchors, settings = {"a": [0, 10, 200, 200]}, compose([])
     for totals in [[0, 0, 205, 205], *rounds]:
         tally = Tally(4)
-        tally.confidence["a"] = [[total] for total in totals]
+        tally.class_totals["a"] = totals
         anchors = next_anchors(anchors, settings, tally, [1, 5, 5, 0])
         assert sum(anchors["a"]) == pytest.approx(sum(totals))
 

@@ -16,7 +16,7 @@ from tests.conftest import BRIEF
 from tests.folders import CLASSES, loose, picture, save, three_sites
 from twopfl_flwr import scoring
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
-from twopfl_flwr.data.sheets import as_csv, read_sheet
+from twopfl_flwr.data.sheets import as_csv, as_written
 from twopfl_flwr.learning import advice, backbones
 
 SITES = ["dataset=sites", "recipe.min_steps=15", "recipe.max_steps=15"]
@@ -83,7 +83,7 @@ def test_names_stay_text_in_a_spreadsheet_and_read_back(tmp_path):
     names = [("=cmd|'x'!A1.png", "=1+1"), ("@é.png", "-ve"), ("+a,b.png", "ok"), ("007", "1-2")]
     (path := tmp_path / "list.csv").write_bytes(as_csv(["file", "label"], names))
     assert not any(cell[0] in "=+-@01" for row in rows(path) for cell in row.values())
-    assert [(row.file.removeprefix("./"), row.label) for row in read_sheet(path).rows] == names
+    assert [(r["file"].removeprefix("./"), as_written(r["label"])) for r in rows(path)] == names
 
 
 def test_predict_and_export_agree_with_the_run(run, twopfl, tmp_path):
@@ -126,7 +126,7 @@ def test_the_api_trains_on_arrays(tmp_path):
         *SITES[1:],
         f"out={tmp_path}",
         sites={"a": Arrays(images, names[:30] + [None] * 30), "b": Arrays(images)},
-        test=Arrays(images[:6], names[:6]),
+        test=Arrays(images[:6] + 1, names[:6]),
     )
     assert torch.get_num_threads() == 2
     assert [site.type for site in finished.result.sites] == ["II", "III"]

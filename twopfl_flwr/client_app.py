@@ -7,6 +7,7 @@ from flwr.clientapp import ClientApp
 
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
+from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.errors import DeviceError, TwopflError
 from twopfl_flwr.messages import Failure
 
@@ -33,6 +34,8 @@ def _discreetly(message: Message, context: Context) -> RecordDict | Error:
         return _handle(message, context)
     except TwopflError as error:
         log.error("%s", error)
+        if isinstance(error, DataChanged):
+            return Error(Failure.CHANGED)
         return Error(Failure.DEVICE if isinstance(error, DeviceError) else Failure.DATA)
     except Exception:
         log.exception("This site could not answer")

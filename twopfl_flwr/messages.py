@@ -18,12 +18,16 @@ from twopfl_flwr.config.schema import (
     Settings,
     client_type,
 )
+from twopfl_flwr.data.scales import SiteScale
 
+FIT_SAMPLE = 100
 Weights = NDArray[np.float32]
 # Counts of images by predicted class, then by confidence in this many equal steps from 0 to 1.
 CONFIDENCE_BINS = 20
 Histogram = list[list[Count]]
-Confusion = list[list[Count]]  # Images by true class, then by predicted class.
+# Rows of: a true class, a predicted one, and how many images. A whole table would be mostly zeros.
+Confusion = list[tuple[Count, Count, PositiveCount]]
+Fingerprint = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 # Rows of: a predicted class, the runner-up, the first's lead in whole logits, and how many images.
 Contests = list[tuple[Count, Count, Count, PositiveCount]]
 LARGEST_LEAD = 8
@@ -39,6 +43,7 @@ class Failure(IntEnum):
     DATA = 101
     DEVICE = 102
     UNEXPECTED = 103
+    CHANGED = 110  # Its data is no longer what the run began with.
 
 
 class Body(Frozen):
@@ -87,6 +92,9 @@ class Profile(Body):
     scored_on: Count  # Labelled images that it never trains on.
     validated_on: Count  # Its own validation split.
     channels: Literal[1, 3]
+    repeats: Count = 0  # Images that it leaves out of its scores, as training has them too.
+    fingerprint: Fingerprint | None = None  # Of its data. Format 1 had none.
+    scale: SiteScale | None = None  # If it has deep images.
     # Only simulated clients give these two.
     federation_size: PositiveCount | None = None
     device: str | None = None
@@ -123,11 +131,11 @@ class Task(Request):
     training: Training | None = None
     # "accuracy" asks for a confusion matrix; "all", also for what AUC and calibration need.
     score: Literal["accuracy", "all"] | None = None
-    keep_as: RunName | None = None  # This is the final model: keep it, under this name.
-
-    @property
-    def closing(self) -> bool:
-        return self.keep_as is not None
+    closing: bool = (
+        False  # This is the final model: score it on validation and training labels too.
+    )
+    keep_as: RunName | None = None  # Only keep the model, under this name.
+    fingerprint: Fingerprint | None = None  # Refuse if the data no longer has it.
 
 
 class Acceptance(Frozen):
@@ -161,10 +169,10 @@ class Update(Frozen):
 class Detail(Frozen):
     """Sums, so that adding sites' together is exact."""
 
-    # By step of confidence: images, right answers, and the right answers that it promised.
+    # By step of confidence: images, right answers, and the sum of the confidences in per cent.
     images: list[Count]
     correct: list[Count]
-    promised: list[Amount]
+    percents: list[Amount]
     # By class: pairs of an image in it and one outside it; twice those that it ranks rightly.
     pairs: list[Count]
     ranked_twice: list[Count]
@@ -188,4 +196,5 @@ class Report(Body):
     survey: Acceptance | None = None
     test: Scores | None = None
     val: Scores | None = None
+    fit: Scores | None = None  # On a sample of the labels that it trained on.
     seconds: Annotated[dict[str, Amount], Field(max_length=8)]  # Empty from a deployed site.

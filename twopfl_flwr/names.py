@@ -6,6 +6,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
+import xxhash
+
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})([.,]00?)?")
 
 
@@ -33,3 +35,19 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
 def digest(text: str) -> str:
     """A short name for a long text."""
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+def as_number(content: str | bytes | memoryview) -> int:
+    """A quick digest that fits an int64."""
+    if isinstance(content, str):
+        content = content.encode(errors="surrogatepass")
+    return xxhash.xxh3_64_intdigest(content) >> 1
+
+
+def patient_number(name: str, kind: str = "") -> int:
+    """0 for none. Numbers of two kinds, such as patients' and lesions', never match."""
+    return as_number(f"{kind} {identity(name)}") if name.strip() else 0
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", identity(name))

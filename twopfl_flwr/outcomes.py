@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Literal
 
 from twopfl_flwr.config.schema import ClientType, Frozen
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.layout import RESULT
 
-FORMAT = 1
+FORMAT = 2
 
 
 class RoundRecord(Frozen):
@@ -86,6 +86,31 @@ class RunResult(Metrics):
     missing: list[str]  # Sites that did not get the final model.
     timing: dict[str, float]
     environment: dict[str, str]  # Package versions and hardware, where the server ran.
+    # Format 1 has none of these.
+    repeats: int | None = None  # Images left out of the scores, as training has them too.
+    fingerprint: str | None = None  # Of all the data.
+    closing_bytes: int | None = None  # Weights sent after the last round, to be scored and kept.
+
+    def serialise(self) -> bytes:
+        return self.model_dump_json(indent=1, exclude_unset=True).encode()
+
+    @property
+    def caveats(self) -> list[str]:
+        """What the scores leave out."""
+        found = []
+        if self.repeats:
+            found.append(
+                f"The scores leave out {self.repeats:,} images that repeat a training image or "
+                "patient."
+            )
+        if absent := [
+            c for c, share in zip(self.classes, self.recall, strict=True) if share is None
+        ]:
+            found.append(f"The scores cover no image of {listing(absent)}.")
+        silent = [site.name for site in self.sites if site.scored_on and site.accuracy is None]
+        if silent and self.scored_on == "sites":
+            found.append(f"The scores leave out {listing(silent)}, which did not answer.")
+        return found
 
     @property
     def labels(self) -> int:

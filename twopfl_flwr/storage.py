@@ -1,9 +1,12 @@
 """Writing files so that a kill, a power cut or a full disk leaves the old version whole."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import xxhash
 
 from twopfl_flwr.errors import TwopflError
 
@@ -21,6 +24,14 @@ def write_whole(path: Path, content: bytes, mode: int = 0o666) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def checksum(parts: Iterable[Any]) -> str:
+    """Of bytes or contiguous arrays."""
+    total = xxhash.xxh3_64()
+    for part in parts:
+        total.update(part)
+    return total.hexdigest()
 
 
 def append(path: Path, content: bytes) -> None:

@@ -1,6 +1,6 @@
 """The commands that work on a user's images and models."""
 
-from argparse import Namespace
+from argparse import BooleanOptionalAction, Namespace
 
 from twopfl_flwr.cli.arguments import AddParser, device, path, positive
 from twopfl_flwr.errors import TwopflError
@@ -8,9 +8,20 @@ from twopfl_flwr.errors import TwopflError
 
 def add_commands(add: AddParser) -> None:
     check = add("check", help="show what a site's data holds, and what is wrong with it")
-    check.add_argument("data", type=path, metavar="PATH", help="a folder of images, or an .npz")
+    check.add_argument(
+        "data", type=path, metavar="PATH", help="a site's folder or .npz, or a folder of sites"
+    )
     check.add_argument("--size", type=positive, help="decode at the size that training will use")
     check.add_argument("--classes", nargs="+", metavar="NAME", help="the declared classes")
+    check.add_argument("--json", type=path, metavar="FILE", help="write the findings there too")
+    check.add_argument(
+        "--preview", type=path, metavar="DIR", help="save up to 200 images as a model sees them"
+    )
+    check.add_argument(
+        "--sites",
+        action=BooleanOptionalAction,
+        help="whether PATH is a folder of sites; by default, its layout says",
+    )
     check.set_defaults(command=_check)
 
     run_help = "a run's folder, or its model.safetensors"
@@ -19,6 +30,7 @@ def add_commands(add: AddParser) -> None:
     predict.add_argument("data", type=path, metavar="PATH", help="a folder, an image or an .npz")
     predict.add_argument("--out", type=path, required=True, metavar="FILE.csv")
     predict.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
+    predict.add_argument("--site", metavar="NAME", help="the site whose images these are")
     predict.set_defaults(command=_predict)
 
     export = add("export", help="save a trained model as ONNX")
@@ -32,7 +44,8 @@ def _predict(arguments: Namespace) -> None:
     from twopfl_flwr.use.model import Model
 
     check_replaceable(arguments.out)
-    predictions = Model.load(arguments.run, arguments.device).predict_files(arguments.data)
+    model = Model.load(arguments.run, arguments.device)
+    predictions = model.predict_files(arguments.data, arguments.site)
     predictions.save(arguments.out)
     print(f"Labelled {len(predictions.files):,} images: {arguments.out}", flush=True)
     if predictions.problems:
@@ -47,10 +60,21 @@ def _export(arguments: Namespace) -> None:
 
 
 def _check(arguments: Namespace) -> None:
-    from twopfl_flwr.data.check import describe, examine
+    from twopfl_flwr.data import preview
+    from twopfl_flwr.data.check import Check
+    from twopfl_flwr.storage import write_whole
 
-    findings = examine(arguments.data, arguments.size, arguments.classes)
-    print(*describe(findings), sep="\n", flush=True)
-    if count := len(findings.problems):
+    if arguments.json and arguments.json.suffix.lower() != ".json" and arguments.json.exists():
+        raise TwopflError(f"{arguments.json} exists, and is no .json file. Choose another name.")
+    if arguments.preview:
+        preview.check_apart(arguments.data, arguments.preview)
+    check = Check(arguments.data, arguments.size, arguments.classes, arguments.sites)
+    print(*check.describe(), sep="\n", flush=True)
+    if arguments.json:
+        write_whole(arguments.json, check.as_json())
+    if arguments.preview:
+        count = preview.write_previews(arguments.data, check.datasets, arguments.preview)
+        print(f"Saved {count:,} images in {arguments.preview}", flush=True)
+    if count := len(check.all_problems):
         raise TwopflError(f"{count:,} {'problem' if count == 1 else 'problems'} would stop a run.")
     print("No problems.")

@@ -1,7 +1,7 @@
 """A deployed site's data. Every message starts a new process, so what is slow is kept on disk."""
 
-import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,15 +9,13 @@ import numpy as np
 from twopfl_flwr.client.simulation import partition_name, simulated_site
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data.cache import cache_folder, stamp
-from twopfl_flwr.data.classes import renumber
-from twopfl_flwr.data.files import is_npz, read_all
-from twopfl_flwr.data.images import Dataset, Images, Labelled
-from twopfl_flwr.data.sites import check_trainable
-from twopfl_flwr.data.sources import with_validation
+from twopfl_flwr.data import cache
+from twopfl_flwr.data.files import is_npz
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.images import Dataset, Images, Labelled, Pixels
+from twopfl_flwr.data.repeats import with_validation
+from twopfl_flwr.data.sites import read_site
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.names import digest
-from twopfl_flwr.storage import write_whole
 
 
 def own_site(name: str, path: Path, settings: Settings) -> Site:
@@ -26,16 +24,15 @@ def own_site(name: str, path: Path, settings: Settings) -> Site:
             f"The job asks for dataset={settings.dataset.source}, but this site serves its own "
             "images. Run the job with dataset=sites, or start the site with --partition."
         )
-    classes, side = settings.dataset.declared()
+    settings.dataset.declared()
 
     def read() -> Dataset:
-        return read_all([path], side)[0]
+        return read_site(path, settings.dataset, Findings())
 
-    is_archive = is_npz(path) and path.exists()
-    data = _kept(path, f"{side} {stamp(path.stat())}", read) if is_archive else read()
-    check_trainable(data, path)
-    data = renumber(data, classes, path)
-    data = data.with_channels(settings.dataset.channels or data.train.images.shape[2])
+    if is_npz(path) and path.exists():
+        data = _kept(path, f"{settings.dataset!r} {cache.stamp(path.stat())}", read)
+    else:
+        data = read()
     return Site.of(name, with_validation(data) if settings.search else data)
 
 
@@ -54,23 +51,33 @@ def benchmark_site(root: Path, index: int, clients: int, settings: Settings) -> 
 
 
 def _kept(key: object, version: str, read: Callable[[], Dataset]) -> Dataset:
-    with cache_folder(key) as folder:
-        index = folder / f"{digest(version)}.json"
-        if not index.exists():
-            data = read()
-            for stale in folder.glob("*.json"):
-                stale.unlink()
-            for name, part in data.splits.items():
-                part.images.save(folder / f"{name}-images.npy")
-                np.save(folder / f"{name}-labels.npy", part.labels)
-            names = {name: part.images.names() for name, part in data.splits.items()}
-            write_whole(index, json.dumps([data.classes, names]).encode())
-        classes, names = json.loads(index.read_bytes())
-        splits = {
-            name: Labelled(
-                Images.of(np.load(folder / f"{name}-images.npy", mmap_mode="r"), files),
-                np.load(folder / f"{name}-labels.npy"),
-            )
-            for name, files in names.items()
-        }
-    return Dataset(tuple(classes), splits["train"], None, None).with_splits(splits)
+    with cache.cache_folder(key) as folder:
+        found = cache.load(folder)
+        if not found or found[1]["version"] != version:
+            found = _save(folder, version, read())
+    pixels, arrays = found
+    splits, start = {}, 0
+    for name in arrays["splits"].tolist():
+        columns = {k.partition(" ")[2]: v for k, v in arrays.items() if k.startswith(f"{name} ")}
+        names = columns.pop("names").tolist()
+        splits[name] = Labelled(Images.of(pixels[start : start + len(names)], names), **columns)
+        start += len(names)
+    data = Dataset(tuple(arrays["classes"].tolist()), splits["train"], None, None)
+    fingerprint, repeats = arrays["counts"].tolist()
+    return replace(data.with_splits(splits), fingerprint=fingerprint, repeats=repeats)
+
+
+def _save(folder: Path, version: str, data: Dataset) -> tuple[Pixels, cache.Arrays]:
+    arrays: cache.Arrays = {
+        "version": np.array(version),
+        "classes": np.array(data.classes),
+        "splits": np.array(list(data.splits)),
+        "counts": np.array([data.fingerprint, data.repeats]),
+    }
+    with cache.new_pixel_file(folder) as file:
+        for name, part in data.splits.items():
+            file.writelines(chunk.data for chunk in part.images.chunks())
+            columns = part.columns | {"names": np.array(part.images.names(), str)}
+            arrays |= {f"{name} {key}": column for key, column in columns.items()}
+        shape = (sum(map(len, data.splits.values())), *data.train.images.shape)
+        return cache.save(file, shape, arrays), arrays

@@ -19,7 +19,9 @@ from twopfl_flwr.client.simulation import simulated_site
 from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
+from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
@@ -50,15 +52,19 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
             raise
         log.error("%s", error)
         return OtherClasses(count=error.count).pack()
-    site = equipment.site
+    site, share = equipment.site, settings.recipe.hold_out
+    held_out, passed_over = holdout.held_out(site.data.train, share)
     profile = Profile(
         name=node.name or site.name,
         labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
-        held_out=len(site.held_out(settings.recipe.hold_out)),
+        held_out=len(held_out),
         unlabelled=len(site.unlabelled),
-        scored_on=len(site.exam(settings.recipe.hold_out)),
+        scored_on=len(holdout.exam(site.data, share)),
         validated_on=len(site.data.val or ()),
         channels=3 if equipment.blueprint.shape[2] == 3 else 1,
+        repeats=site.data.repeats + passed_over,
+        fingerprint=site.data.fingerprint,
+        scale=site.data.own_scale,
     )
     if node.partition and not node.deployed:
         profile = profile.but(federation_size=node.partition[1], device=equipment.device)
@@ -68,11 +74,15 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
 def work(content: RecordDict, node: Node) -> RecordDict:
     task = Task.unpack(content)
     equipment = _equip(task.settings, node)
+    site = equipment.site
+    if task.fingerprint not in (None, site.data.fingerprint):
+        raise DataChanged(node.name or site.name)
     with devices.explained_memory_errors(), equipment.pool.lend() as trainer:
-        site = equipment.site
-        report, weights = perform(task, weights_in(content), site, equipment.mark, trainer)
         if task.keep_as:
+            trainer.network.load(weights_in(content))
             _keep(task.settings, task.keep_as, node, site, trainer.network)
+            return RecordDict()
+        report, weights = perform(task, weights_in(content), site, equipment.mark, trainer)
     if node.deployed:
         if report.update:
             log.info("Trained in round %d", task.round)
@@ -83,7 +93,7 @@ def work(content: RecordDict, node: Node) -> RecordDict:
 def _keep(settings: Settings, run: str, node: Node, site: Site, network: Network) -> None:
     if node.deployed:
         folder = node.results / run
-        keep_model(folder, network, site)
+        keep_model(folder, network, site, settings)
         log.info("The final model is in %s", folder)
     else:
         folder = Path(str(settings.out), "sites", site.name)

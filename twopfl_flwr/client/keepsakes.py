@@ -10,8 +10,10 @@ from filelock import FileLock
 
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data.catalogue import LIST_NAME
+from twopfl_flwr.data.catalogue import OFFERED
+from twopfl_flwr.data.columns import LIST_NAME
 from twopfl_flwr.data.predictions import Predictions
+from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.data.sheets import LIST_COLUMNS, as_csv
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
@@ -22,8 +24,11 @@ from twopfl_flwr.storage import explained, write_whole
 log = logging.getLogger(__name__)
 
 
-def keep_model(folder: Path, network: Network, site: Site) -> None:
-    write_whole(folder / MODEL, model_file.serialise(network, site.data.classes))
+def keep_model(folder: Path, network: Network, site: Site, settings: Settings) -> None:
+    """This copy carries the site's own scale."""
+    scale = site.data.scale or settings.dataset.common_scale
+    scales = ModelScales(shared=scale, per_image=settings.dataset.format_1)
+    write_whole(folder / MODEL, model_file.serialise(network, site.data.classes, scales))
 
 
 def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) -> None:
@@ -37,14 +42,21 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
 
     # Beside the images, the next run finds it by itself.
     home = site.data.folder or folder
-    place = home if os.access(home, os.W_OK) else folder
+    # A baseline is run to compare with, and must not replace the list of the method in use.
+    yields = not _uses_all_images(settings) and any(home.glob(f"{LIST_NAME}*.csv"))
+    place = home if os.access(home, os.W_OK) and not yields else folder
     wanted = as_csv(LIST_COLUMNS, ((files[row], "", guesses[row]) for row in advice.label_next))
     # The jobs of a sweep may end together.
     with explained(place), FileLock(place / f".{LIST_NAME}.lock"):
         path = place / _free_name({home, place})
         write_whole(path, wanted)
         write_whole(_receipt(path), hashlib.sha256(wanted).digest())
+        write_whole(place / OFFERED, "\n".join(classes).encode(errors="replace"))
     log.info("Suggested labels: %s\nImages to label next: %s", folder / SUGGESTIONS, path)
+
+
+def _uses_all_images(settings: Settings) -> bool:
+    return any(phase.threshold and "III" in phase.types for phase in settings.method.phases)
 
 
 def _free_name(folders: set[Path]) -> str:

@@ -10,7 +10,8 @@ from twopfl_flwr.client.site import Marker, Site
 from twopfl_flwr.config.schema import Protocol, Settings
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers
 from twopfl_flwr.data.partition import Share, deal_alike, partition_groups
-from twopfl_flwr.data.sources import cached_dataset, cached_sites, with_validation
+from twopfl_flwr.data.repeats import with_validation
+from twopfl_flwr.data.sources import cached_dataset, cached_sites
 from twopfl_flwr.errors import TwopflError
 
 _lock = threading.Lock()
@@ -34,9 +35,8 @@ def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, 
         return int((hidden[positions] == guesses).sum())
 
     test = dataset.test and dataset.test[tests]
-    site = Site.of(
-        partition_name(index), Dataset(dataset.classes, replace(own, labels=shown), None, test)
-    )
+    data = replace(dataset, train=replace(own, labels=shown), val=None, test=test, repeats=0)
+    site = Site.of(partition_name(index), data)
     return site, None if (own.labels == UNLABELLED).any() else mark
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled, rank_in_class
+from twopfl_flwr.data import holdout
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers
 
-_MAX_HELD_OUT = 250
 # Given positions among the unlabelled images and their pseudo-labels, counts the right ones.
 Marker = Callable[[Integers, Integers], int]
 
@@ -40,21 +40,8 @@ class Site:
         return self.images[len(self.labels) :]
 
     def held_out(self, share: float) -> Integers:
-        """Whole groups, spread evenly over the classes, but never the site's first of a class."""
-        first = self.data.train.before_requests()
-        positions = np.flatnonzero(first.labels != UNLABELLED)
-        labels, (members, group_labels) = first.labels[positions], first[positions].grouping()
-        spare = np.setdiff1d(members, members[rank_in_class(labels) == 0])
-        by_class = spare[np.argsort(group_labels[spare], kind="stable")]
-        wanted = min(share * len(labels), _MAX_HELD_OUT) * len(group_labels) / max(len(labels), 1)
-        count = min(round(wanted), len(spare))
-        chosen = by_class[(2 * np.arange(count) + 1) * len(spare) // (2 * max(count, 1))]
-        return np.asarray(positions[np.isin(members, chosen)])
+        return holdout.held_out(self.data.train, share)[0]
 
     def with_their_groups(self, positions: Integers) -> Integers:
         groups = self.data.train.groups
         return positions if groups is None else np.flatnonzero(np.isin(groups, groups[positions]))
-
-    def exam(self, share: float) -> Labelled:
-        """What scores a model here: a test split or else the held-out labels, kept out for good."""
-        return self.data.train[self.held_out(share)] if self.data.test is None else self.data.test

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 from twopfl_flwr import scoring
 from twopfl_flwr.client.balance import measure_balance
 from twopfl_flwr.client.site import Marker, Site
-from twopfl_flwr.data.images import Integers, Labelled
+from twopfl_flwr.data.holdout import exam
+from twopfl_flwr.data.images import Integers, Labelled, rank_in_class
 from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation
 from twopfl_flwr.learning.batches import Lesson, batches, draw
@@ -16,6 +17,7 @@ from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
 from twopfl_flwr.messages import (
     CONFIDENCE_BINS,
+    FIT_SAMPLE,
     LARGEST_LEAD,
     Acceptance,
     Report,
@@ -54,9 +56,12 @@ def perform(
             rng = generator(settings.seed, "balance", site.name, task.round)
             balance = measure_balance(network, site, true, task.labels_by_class, task.shift, rng)
         validation = _validate(task, site, held_out, network) if task.validate_model else None
-        exam = site.exam(settings.recipe.hold_out) if task.score else None
-        test = _score(network, exam, task.score == "all")
+        unseen = exam(site.data, settings.recipe.hold_out) if task.score else None
+        test = _score(network, unseen, task.score == "all")
         val = _score(network, site.data.val, False) if task.closing else None
+        fit = (
+            _score(network, _of_every_class(site.data.train[true]), True) if task.closing else None
+        )
 
     thresholds = task.training.thresholds if task.training else None
     probabilities = torch.empty(0, site.classes, device=network.device)
@@ -95,6 +100,7 @@ def perform(
         survey=survey,
         test=test,
         val=val,
+        fit=fit,
         seconds=clock.seconds,
     )
     return report, trained
@@ -102,6 +108,10 @@ def perform(
 
 def _score(network: Network, data: Labelled | None, detailed: bool) -> Scores | None:
     return scoring.in_whole_numbers(scoring.score(network, data, detailed)) if data else None
+
+
+def _of_every_class(data: Labelled) -> Labelled:
+    return data[np.argsort(rank_in_class(data.labels), kind="stable")[:FIT_SAMPLE]]
 
 
 def _validate(task: Task, site: Site, held_out: Integers, network: Network) -> Validation | None:

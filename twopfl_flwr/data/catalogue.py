@@ -1,109 +1,169 @@
-"""Works out each image's split, label and group from folder names and sheets. Decodes nothing."""
+"""Works out each image's split, label and patient from names and sheets. Decodes nothing."""
 
 import posixpath
 import re
-import unicodedata
 from collections import defaultdict
-from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from collections.abc import Collection, Iterable
+from pathlib import Path
 
-from twopfl_flwr.data.sheets import Row, read_sheet
+import numpy as np
+
+from twopfl_flwr.data import decode, tree
+from twopfl_flwr.data.columns import LIST_NAME, Row, Sheet, SheetReader, patient_kind, plain
+from twopfl_flwr.data.declaration import NAME, Ambiguity, literal, offer
+from twopfl_flwr.data.images import Integers
+from twopfl_flwr.data.matching import Matcher
+from twopfl_flwr.data.tree import SPLITS, Tree
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import identity
+from twopfl_flwr.names import distinct, identity, patient_number
 
-LIST_NAME = "label-next"
-SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_NO_LABEL = {"unlabelled", "unlabeled"}
-_FILLER = re.compile(r"(^|[-_ ])(set|data|images)$")  # As in test_set, or a folder called images.
+# Beside a list of images to label next, the classes that it may be filled in with, one a line.
+OFFERED = f".{LIST_NAME}.classes"
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])$")
+_FORMAT_1_COLUMNS = ("group", "patient", "patientid")
+_TEXT_FILES, _TEXT_BYTES, _NAMES = 20, 2**20, 200  # How far to look for labels in other files.
 
 
 class Catalogue:
-    """`files`, `stamps`, `splits` and `labels` run in parallel. A label of "" is none."""
+    """`files`, `splits` and `labels` run in parallel. A label of "" is none."""
 
     def __init__(self, root: Path) -> None:
         found = walk(root)
-        self.root, self.problems = root, found.problems
-        self.files, self.stamps = list(found.images), list(found.images.values())
+        self.root, self.declared, self.stamps = root, found.declared, found.images
+        self.files, self.has_sheet = list(found.images), False
         self.notes = [f"Not images, so left out: {listing(found.others)}."] if found.others else []
-        folders = [file.rpartition("/")[0] for file in self.files]
-        meanings = {folder: _meaning(folder) for folder in set(folders)}
-        self.splits = [meanings[folder][0] for folder in folders]
-        self.labels = [meanings[folder][1] for folder in folders]
         self.requested = [False] * len(self.files)  # Labelled in a list of images to label next.
-        self.groups: dict[int, str] = {}
+        self._faults, self._ambiguities = found.problems, list[Ambiguity]()
         self._sources: dict[int, str] = {}  # The row that gave an image its label.
-        if self.files and not self._read_sheets(found.sheets):
-            self._check_split_folders(meanings)
-        self._check_groups()
+        self._patients: dict[str, dict[int, str]] = defaultdict(dict)  # By column, then image.
+        self._offered: list[str] = []
 
-    def _read_sheets(self, names: list[str]) -> bool:
-        """Whether any sheet replaced the folder names. A filled-in list only adds labels."""
-        sheets, lists, unrelated = {}, {}, []
-        for name in names:
-            try:
-                sheet = read_sheet(self.root / name)
-            except TwopflError as error:
-                self.problems.append(f"{name} {error}")
-                continue
-            if sheet is None:
-                unrelated.append(name)
-            elif sheet.is_list or posixpath.basename(name).lower().startswith(LIST_NAME):
-                lists[name] = [row for row in sheet.rows if row.label]
-            else:
-                sheets[name] = sheet.rows
+        self._tree = Tree(self.files, self.declared, self._patient_id)
+        self.splits = list(map(self._tree.split, self.files))
+        self.labels = list(map(self._tree.label, self.files))
+        self._matcher = Matcher(root, self.files, self.splits.copy())
+        if self.files:
+            self._read(found.sheets, found.others)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Not counting what was typed into a list, which may be a slip."""
+        given = zip(self.labels, self.requested, strict=True)
+        return distinct(label for label, requested in given if label and not requested)
+
+    def problems(self, other_classes: Collection[str] = ()) -> list[str]:
+        """What stops a run. A list may be filled in with `other_classes` too."""
+        doubts = [offer(self.root, self.declared, self._ambiguities)] if self._ambiguities else []
+        self._check_answers(other_classes)
+        return self._faults + doubts
+
+    def hint(self) -> str | None:
+        """How to give classes to a folder that seems to have them in its files' names."""
+        found = None if any(self.labels) else tree.classes_in_names(self.files)
+        return offer(self.root, self.declared, [found]) if found else None
+
+    def patients(self, dicom: Integers, format_1: bool) -> Integers:
+        """By image, a number for each way of naming its patient, or 0."""
+        declared, names = self.declared, list(self._patients)
+        if format_1:
+            names = [name for name in _FORMAT_1_COLUMNS if name in names][:1]
+        table = np.zeros((len(self.files), len(names)), np.int64)
+        for column, name in zip(table.T, names, strict=True):
+            for position, patient in self._patients[name].items():
+                column[position] = patient_number(patient, patient_kind(name))
+        stated = []
+        if level := declared.patient_folder:
+            stated.append(["".join(f.split("/")[:-1][level - 1 : level]) for f in self.files])
+        if pattern := declared.patient_pattern:
+            stated.append([tree.name_part(pattern, file) for file in self.files])
+        columns = [np.array(list(map(patient_number, names))) for names in stated]
+        return np.column_stack([table, *columns, dicom * (declared.dicom_patient_id > format_1)])
+
+    def _patient_id(self, file: str) -> str:
+        return decode.patient_of(self.root / file)
+
+    def _read(self, sheet_names: list[str], others: list[str]) -> None:
+        faults = len(self._faults)
+        sheets, unrelated = self._read_sheets(sheet_names)
+        all_read = len(self._faults) == faults and not self._ambiguities
+        self.has_sheet = len(unrelated) < len(sheet_names)
+        governed = set[tuple[str, str]]()
+        # A filled-in list comes last, as it only adds labels.
+        for name, sheet in sorted(sheets.items(), key=lambda item: item[1].is_list):
+            governed |= self._apply_sheet(name, sheet)
+        free = self._clear_unlisted(governed, sheets)
+
+        extras = tree.extra_images(self.stamps, self.declared)
+        listed = {self.files[position] for position in self._sources}
+        self._ambiguities += dict.fromkeys(why for f, why in extras.items() if f not in listed)
+        if not governed:
+            self._ambiguities += filter(None, map(self._labels_in_text, _texts(others)))
+        # Folders mean nothing if a sheet that could not be read is to replace them.
+        if doubt := all_read and self._tree.ambiguity([f for f in free if f not in extras]):
+            self._ambiguities.append(doubt)
         if unrelated:
             remark = f"No header row with the columns file and label: {listing(unrelated)}."
-            if sheets or len(set(filter(None, self.labels))) > 1:
+            if governed or len(self.classes) > 1:
                 self.notes.append(f"{remark} Left out.")
             else:
-                self.problems.append(f"{remark} Add one, or move the file out of the folder.")
+                cause = f"{remark} Add one, unless that is about something else."
+                self._ambiguities.append(Ambiguity(cause, ignore=list(map(literal, unrelated))))
+        self._check_stated(sheets.values() if all_read else None)
+        self._check_one_label_each()
+        if doubt or not all_read:
+            self.labels = [label * (at in self._sources) for at, label in enumerate(self.labels)]
 
-        governed = set()
-        for name, rows in (sheets | lists).items():
-            for row in rows:
-                try:
-                    position = self._locate(posixpath.dirname(name), row.file)
-                    if name in sheets:
-                        governed.add((name[: name.rfind("/") + 1], self.splits[position]))
-                    elif position not in self._sources:
-                        self.requested[position] = True
-                    self._apply(name, row, position)
-                except TwopflError as error:
-                    self.problems.append(f"{name} row {row.number}: {error}")
-        self._clear_unlisted(governed)
-        return bool(sheets)
+    def _read_sheets(self, names: list[str]) -> tuple[dict[str, Sheet], list[str]]:
+        sheets, unrelated = {}, []
+        for name in names:
+            try:
+                if sheet := SheetReader(self.root, name, self.declared, self._matcher).read():
+                    sheets[name] = sheet
+                else:
+                    unrelated.append(name)
+            except Ambiguity as ambiguity:
+                self._ambiguities.append(ambiguity)
+            except TwopflError as error:
+                self._faults.append(f"{name} {error}")
+        return sheets, unrelated
 
-    def _clear_unlisted(self, governed: set[tuple[str, str]]) -> None:
-        """A sheet speaks for every image below it, in each split of which it lists any."""
-        classes, lost = {identity(self.labels[position]) for position in self._sources}, 0
-        folders = {split: tuple(f for f, own in governed if own == split) for split in SPLITS}
-        for position, file in enumerate(self.files if governed else ()):
-            if position not in self._sources and file.startswith(folders[self.splits[position]]):
-                lost += identity(self.labels[position]) in classes
-                self.labels[position] = ""
-        if lost:
-            self.notes.append(
-                f"{lost:,} images in class folders are unlabelled, as a sheet has it."
-            )
+    def _apply_sheet(self, name: str, sheet: Sheet) -> set[tuple[str, str]]:
+        """Returns what it governs: the images below it, in each split of which it lists any."""
+        folder, own = posixpath.split(name)
+        split, splits = self._tree.split_of(own.rpartition(".")[0]), set()
+        for row in sheet.rows:
+            self._offered += [row.suggestion] * sheet.is_list
+            if sheet.is_list and not row.label:
+                continue
+            try:
+                wanted = SPLITS.get(row.split.casefold(), split)
+                position = self._matcher.locate(folder, row.file, wanted)
+                splits.add(self.splits[position])
+                if sheet.is_list and position not in self._sources:
+                    self.requested[position] = True
+                self._apply(name, row, position)
+                splits.add(self.splits[position])
+            except TwopflError as error:
+                self._faults.append(f"{name} row {row.number}: {error}")
+        if sheet.is_list or not sheet.label_columns:
+            return set()
+        return {(self._matcher.scope(folder), one) for one in splits or [split or "train"]}
 
     def _apply(self, sheet: str, row: Row, position: int) -> None:
-        if faulty := next(filter(_SPREADSHEET_ERROR.match, (row.label, row.group)), None):
+        cells = (row.label, *row.patients.values())
+        if faulty := next(filter(_SPREADSHEET_ERROR.match, cells), None):
             raise TwopflError(f"it holds the error {faulty}. Fill the cell in, or leave it blank.")
         if row.split:
             if row.split.casefold() not in SPLITS:
                 raise TwopflError(f"{row.split!r} is no split. Write train, val or test.")
             self.splits[position] = SPLITS[row.split.casefold()]
-        if row.group and self.groups.setdefault(position, group := identity(row.group)) != group:
-            raise TwopflError(f"{row.file} is in another group on an earlier row. Keep one.")
-        if not row.label or (label := identity(row.label)) in _NO_LABEL:
+        for column, patient in row.patients.items():
+            if identity(self._patients[column].setdefault(position, patient)) != identity(patient):
+                raise TwopflError(f"{row.file} has another {column} on an earlier row. Keep one.")
+        if not row.label or tree.means_no_label(row.label):
             return
-        if label == "-1":
+        if (label := identity(row.label)) == "-1":
             raise TwopflError("-1 may be a class or no label. Leave it blank, or rename the class.")
         if position not in self._sources:
             self.labels[position], self._sources[position] = row.label, f"{sheet} row {row.number}"
@@ -113,65 +173,98 @@ class Catalogue:
                 f"{self._sources[position]}. Keep one."
             )
 
-    def _locate(self, folder: str, written: str) -> int:
-        if not written:
-            raise TwopflError("it has a label but no file. Fill in the file, or delete the row.")
-        path = posixpath.normpath(posixpath.join(folder, written.replace("\\", "/")))
-        path = path.removeprefix(f"{self.root.absolute().as_posix()}/")
-        if path.startswith(("../", "/")) or (":" in path and PureWindowsPath(path).is_absolute()):
-            raise TwopflError(f"{written} is outside the folder. Give its path from the sheet.")
-        if path in self._positions:
-            return self._positions[path]
-        alike = self._loose_positions.get(_loose(path), [])
-        if len(alike) > 1:
-            options = listing(self.files[position] for position in alike)
-            raise TwopflError(f"{written} could be any of {options}. Match its letter case.")
-        if not alike:
-            raise TwopflError(f"there is no image {written}. Give its path from the sheet.")
-        return alike[0]
-
-    @cached_property
-    def _positions(self) -> dict[str, int]:
-        return {file: position for position, file in enumerate(self.files)}
-
-    @cached_property
-    def _loose_positions(self) -> dict[str, list[int]]:
-        positions = defaultdict(list)
+    def _clear_unlisted(
+        self, governed: set[tuple[str, str]], sheets: dict[str, Sheet]
+    ) -> list[str]:
+        """Returns the files that keep the label of their folder."""
+        classes, lost, free = {identity(self.labels[at]) for at in self._sources}, [], []
+        folders = {split: tuple(f for f, own in governed if own == split) for split in SPLITS}
         for position, file in enumerate(self.files):
-            positions[_loose(file)].append(position)
-        return positions
+            if position in self._sources:
+                continue
+            if not file.startswith(folders[self.splits[position]]):
+                free.append(file)
+            elif self.labels[position]:
+                lost += [file] * (identity(self.labels[position]) in classes)
+                self.labels[position] = ""
+        if not lost:
+            return free
+        self.notes.append(
+            f"{len(lost):,} images in class folders are unlabelled, as a sheet has it."
+        )
+        # A table of class numbers and names also seems to name images, if those are numbered.
+        self._ambiguities += [
+            Ambiguity(
+                f"{name} would leave {len(lost):,} images in class folders without a label. If it "
+                f"should, state file_column = {sheet.guessed_column!r}. More likely it is no sheet "
+                "of labels.",
+                ignore=[literal(name)],
+            )
+            for name, sheet in sheets.items()
+            if sheet.guessed_column is not None
+        ]
+        return free
 
-    def _check_split_folders(self, meanings: dict[str, tuple[str, str]]) -> None:
-        tops = {folder: folder.partition("/")[0] for folder in meanings}
-        splits = {top for top in tops.values() if top.casefold() in SPLITS}
-        labelled = {top for folder, top in tops.items() if meanings[folder][1]}
-        for top in sorted(splits - labelled) if labelled - splits else []:
-            self.problems.append(
-                f"{top}/ could be a class or a split. Move the class folders into a folder train/, "
-                f"and {top}/ with them if it is a class."
+    def _labels_in_text(self, name: str) -> Ambiguity | None:
+        with (self.root / name).open(errors="replace") as file:
+            tokens = set(re.findall(r"""[^\s"',;]*[^\W\d][^\s"',;]*""", file.read(_TEXT_BYTES)))
+        folder = posixpath.dirname(name)
+        named = {at for token in tokens for at in self._matcher.candidates(folder, token)[:1]}
+        if len(named) <= min(len(self.files) / 2, _NAMES):
+            return None
+        return Ambiguity(
+            f"{name} names the images, but is no sheet. If it holds their labels, save those as a "
+            ".csv with the columns file and label. It may hold none.",
+            ignore=[literal(name)],
+        )
+
+    def _check_one_label_each(self) -> None:
+        names = set(self.labels)
+        classes, several = set(map(identity, names)), set()
+        for name in names:
+            parts = {identity(part) for part in re.split("[|;,]", name)}
+            if len(parts) > 1 and ("|" in name or parts <= classes):
+                several.add(name)
+        self._refuse(
+            [at for at in self._sources if self.labels[at] in several],
+            "is several labels, and multi-label data is not supported. Give each image one.",
+        )
+
+    def _refuse(self, positions: Iterable[int], fault: str) -> None:
+        for at in positions:
+            self._faults.append(f"{self._sources.pop(at)}: {self.labels[at]!r} {fault}")
+            self.labels[at] = ""
+
+    def _check_stated(self, sheets: Collection[Sheet] | None) -> None:
+        """A setting that matches nothing must not pass for one that works."""
+        declared, path = self.declared, self.root / NAME
+        if (declared.class_pattern or declared.class_folder) and not any(self.labels):
+            key = "class_pattern" if declared.class_pattern else "class_folder"
+            self._faults.append(f"{key} in {path} gives no image a class. Correct it.")
+        used = {*self._patients, *(c for sheet in sheets or () for c in sheet.label_columns)}
+        for column in [*(declared.label_column or ()), *(declared.patient_column or ())]:
+            if sheets is not None and column and plain(column) not in used:
+                self._faults.append(f"No sheet has the column {column!r} of {path}. Correct it.")
+        stated = declared.patient_folder or declared.patient_pattern
+        if stated and not self.patients(np.zeros(len(self.files), int), False).any():
+            self._faults.append(f"{path} gives no image a patient. Correct it.")
+
+    def _check_answers(self, other_classes: Collection[str]) -> None:
+        if not (answers := [at for at in self._sources if self.requested[at]]):
+            return
+        path = self.root / OFFERED
+        kept = path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
+        known = [*self.classes, *self.declared.classes, *other_classes, *kept, *self._offered]
+        if classes := distinct(filter(None, known)):
+            allowed = set(map(identity, classes))
+            self._refuse(
+                [at for at in answers if identity(self.labels[at]) not in allowed],
+                f"is not one of the classes ({listing(classes)}). Correct it or, if it is new, "
+                f"list it as `classes` in {NAME}.",
             )
 
-    def _check_groups(self) -> None:
-        sides = defaultdict(set)
-        for position, group in self.groups.items():
-            sides[group].add(self.splits[position])
-        self.problems += [
-            f"Group {group!r} has images in {' and '.join(sorted(splits))}. Move them to one."
-            for group, splits in sides.items()
-            if len(splits) > 1
-        ]
 
-
-def _meaning(folder: str) -> tuple[str, str]:
-    """The split and the label that a folder gives its images: train/cat and cat/train alike."""
-    parts = [(part, _FILLER.sub("", identity(part))) for part in folder.split("/")]
-    at = next((index for index, (_, word) in enumerate(parts) if word in SPLITS), None)
-    ordered = parts if at is None else parts[at + 1 :] + parts[:at][::-1]
-    label, word = next(((part, word) for part, word in ordered if word), ("", ""))
-    unlabelled = word in _NO_LABEL or parts[0][1] in _NO_LABEL
-    return "train" if at is None else SPLITS[parts[at][1]], "" if unlabelled else label
-
-
-def _loose(path: str) -> str:
-    """Windows ignores letter case, and macOS stores an accent apart from its letter."""
-    return unicodedata.normalize("NFC", path).casefold()
+def _texts(others: Iterable[str]) -> list[str]:
+    """Where there are many, each is about one image."""
+    texts = [name for name in others if name.lower().endswith((".txt", ".json"))]
+    return texts if len(texts) <= _TEXT_FILES else []

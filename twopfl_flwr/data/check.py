@@ -1,90 +1,163 @@
-"""`twopfl check`: what a site's data holds, and what is wrong with it."""
+"""`twopfl check`: reads data as a run would, and says what it holds and what is wrong with it."""
 
-import hashlib
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.schema import MAX_CLASSES, client_type
-from twopfl_flwr.data import cache, files
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.schema import DatasetSettings, client_type
+from twopfl_flwr.data import scales, sites, tree
+from twopfl_flwr.data.batch import Batch
 from twopfl_flwr.data.catalogue import Catalogue
+from twopfl_flwr.data.declaration import NAME, Declaration
+from twopfl_flwr.data.files import open_source
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.holdout import check_scorable, exam
 from twopfl_flwr.data.images import UNLABELLED, Dataset
-from twopfl_flwr.data.npz import read_npz
-from twopfl_flwr.errors import DataProblems, listing
-from twopfl_flwr.names import identity
+from twopfl_flwr.data.sources import for_simulation
+from twopfl_flwr.errors import DataProblems, TwopflError, listing
 
 
-@dataclass(frozen=True)
-class Findings:
-    dataset: Dataset | None
-    sizes: Counter[tuple[int, int]]
-    problems: list[str]  # These stop a run.
-    notes: list[str]
+class Check(Findings):
+    """`as_sites` says whether `root` is a folder of sites, if its layout is not to decide."""
+
+    def __init__(
+        self, root: Path, side: int | None, classes: Sequence[str] | None, as_sites: bool | None
+    ) -> None:
+        self.root, self.all_problems, self.notes = root, list[str](), list[str]()
+        self.datasets: dict[Path, Dataset] = {}
+        self._sizes: dict[Path, Counter[tuple[int, int]]] = {}
+        defaults = compose(["dataset=sites"])
+        settings = defaults.dataset.but(
+            root=str(root), size=side, classes=classes and tuple(classes)
+        )
+        self.is_federation = _holds_sites(settings) if as_sites is None else as_sites
+        try:
+            if self.is_federation:
+                self._read_sites(settings, defaults.recipe.hold_out)
+            else:
+                self._read_site(settings)
+        except TwopflError as error:
+            self.refuse(error)
+        for path, dataset in self.datasets.items():
+            for note in _remarks(dataset):
+                self.note(path, note)
+
+    def note(self, path: Path, note: str) -> None:
+        self.notes.append(self._where(path) + note)
+
+    def problems(self, path: Path, problems: Sequence[str]) -> None:
+        for problem in problems:
+            self.refuse(TwopflError(self._where(path) + problem))
+
+    def refuse(self, error: TwopflError) -> None:
+        self.all_problems.append(str(error))
+        self.all_well = False
+
+    def decoded(self, path: Path, batch: Batch) -> None:
+        self._sizes[path] = Counter(map(tuple, batch.facts["size"][batch.is_image].tolist()))
+
+    def describe(self) -> Iterator[str]:
+        if self.is_federation:
+            yield "Read as a folder of sites, for dataset=sites. If it is one site, add --no-sites."
+        for path, dataset in self.datasets.items():
+            yield ("\n" * self.is_federation + self._where(path)) + _type_line(dataset)
+            yield from _count_table(dataset)
+            if sizes := self._sizes.get(path):
+                yield f"Sizes: {listing(f'{w}×{h} ({n:,})' for (h, w), n in sizes.most_common())}"
+            height, width, channels = dataset.train.images.shape
+            yield f"Read as {'grey' if channels == 1 else 'colour'} at {width}×{height}"
+            if dataset.scale:
+                yield f"Values from {scales.span(dataset.scale)} become black to white"
+        yield from (f"Note: {note}" for note in self.notes)
+        yield from (f"Problem: {problem}" for problem in self.all_problems)
+
+    def as_json(self) -> bytes:
+        counts = {path: _training_counts(dataset) for path, dataset in self.datasets.items()}
+        classes = next((dataset.classes for dataset in self.datasets.values()), ())
+
+        def summary(row: Sequence[int]) -> dict[str, object]:
+            return {"classes": dict(zip(classes, row[1:], strict=True)), "unlabelled": row[0]}
+
+        whole = summary(np.sum(list(counts.values()) or [[0]], 0).tolist())
+        whole |= {"problems": self.all_problems, "notes": self.notes}
+        if self.is_federation:
+            whole["sites"] = {path.name: summary(row) for path, row in counts.items() if any(row)}
+        return json.dumps(whole, indent=1).encode()
+
+    def _where(self, path: Path) -> str:
+        return "" if path == self.root else f"{path.name}: "
+
+    def _read_site(self, settings: DatasetSettings) -> None:
+        source = open_source(self.root)
+        dataset = self.datasets[self.root] = sites.read_site(self.root, settings, self, source)
+        try:
+            if self.all_well:
+                for_simulation(dataset, source, settings)
+        except TwopflError as error:
+            self.notes.append(f"It can be one of several sites, but not dataset=files: {error}")
+
+    def _read_sites(self, settings: DatasetSettings, hold_out: float) -> None:
+        found, paths = sites.read_sites(settings, self), sites.site_paths(settings)
+        self.datasets = {paths[name]: dataset for name, dataset in found.members.items()}
+        if found.server.test and (test := sites.test_path(settings)):
+            self.datasets[test] = found.server
+        if self.all_well:
+            check_scorable(found.server, (len(exam(d, hold_out)) for d in found.members.values()))
 
 
 def overview(path: Path) -> str:
     """One line, without decoding an image. Raises if the names or sheets show problems."""
-    if files.is_npz(path):
-        labels = read_npz(path).train.labels
-        return _type_line(int((labels != UNLABELLED).sum()), len(labels))
-    catalogue = Catalogue(path)
-    if catalogue.problems:
-        raise DataProblems(path, catalogue.problems)
-    rows = zip(catalogue.splits, catalogue.labels, strict=True)
+    if isinstance(source := open_source(path), Dataset):
+        return _type_line(source)
+    # The job's classes are not known yet, so any may answer a list of images to label next.
+    if problems := source.problems(set(source.labels)):
+        raise DataProblems(path, problems)
+    rows = zip(source.splits, source.labels, strict=True)
     train = [label for split, label in rows if split == "train"]
-    return _type_line(sum(map(bool, train)), len(train))
+    return _type_of(sum(map(bool, train)), len(train))
 
 
-def examine(path: Path, side: int | None, declared: Sequence[str] | None) -> Findings:
-    if files.is_npz(path):
-        dataset = read_npz(path)
-        sizes = Counter({dataset.train.images.shape[:2]: sum(map(len, dataset.splits.values()))})
-        if side:
-            dataset = dataset.with_images(lambda images: files.resized(images, (side, side)))
-        findings = Findings(dataset, sizes, [], [])
-        unreadable: set[str] = set()
-    else:
-        catalogue = Catalogue(path)
-        if not catalogue.files:
-            return Findings(None, Counter(), catalogue.problems, catalogue.notes)
-        size = (side, side) if side else files.default_size([catalogue])
-        batch = cache.read_images(path, catalogue.files, catalogue.stamps, size)
-        dataset = files.assemble(catalogue, batch)
-        findings = Findings(
-            dataset,
-            Counter((height, width) for height, width in batch.sizes.tolist() if height),
-            catalogue.problems + files.decode_problems(catalogue.files, batch.failures),
-            catalogue.notes + list(filter(None, [files.left_out(catalogue, dataset)])),
-        )
-        findings.notes.extend(_folder_of_sites(catalogue))
-        unreadable = {catalogue.files[position] for position in batch.failures}
-    findings.problems.extend(_class_problems(dataset, declared))
-    if len(dataset.classes) == 1:
-        findings.notes.append(
-            f"It has one class, {dataset.classes[0]!r}. If that is no class, call the folder "
-            "unlabelled, or check the folder inside it."
-        )
-    findings.notes.extend(_duplicates(dataset, unreadable))
-    return findings
+def _holds_sites(settings: DatasetSettings) -> bool:
+    """Whether it is laid out as one, and one of its folders is a labelled data set by itself."""
+    try:
+        paths = sites.site_paths(settings)
+    except TwopflError:
+        return False
+    names = tree.Tree([f"{name}/folder/file" for name in paths], Declaration(), str)
+    if len(paths) + bool(sites.test_path(settings)) < 2 or any(map(names.split_of, paths)):
+        return False
+    for name, path in paths.items():
+        if not path.is_dir() or (path / NAME).exists():
+            return True
+        if not tree.is_filler(name):
+            with suppress(TwopflError):
+                site = Catalogue(path)
+                if site.files and (site.has_sheet or (site.classes[1:] and not site.problems())):
+                    return True
+    return False
 
 
-def describe(findings: Findings) -> Iterator[str]:
-    if dataset := findings.dataset:
-        labels = dataset.train.labels
-        yield _type_line(int((labels != UNLABELLED).sum()), len(labels))
-        yield from _count_table(dataset)
-        height, width, channels = dataset.train.images.shape
-        sizes = (f"{w}×{h} ({count:,})" for (h, w), count in findings.sizes.most_common())
-        yield f"Sizes: {listing(sizes)}"
-        yield f"Read as {'grey' if channels == 1 else 'colour'} at {width}×{height}"
-    yield from (f"Note: {note}" for note in findings.notes)
-    yield from (f"Problem: {problem}" for problem in findings.problems)
+def _training_counts(dataset: Dataset) -> list[int]:
+    """The unlabelled images come first."""
+    counts: list[int] = np.bincount(
+        dataset.train.labels + 1, minlength=len(dataset.classes) + 1
+    ).tolist()
+    return counts
 
 
-def _type_line(labelled: int, images: int) -> str:
+def _type_line(dataset: Dataset) -> str:
+    labels = dataset.train.labels
+    return _type_of(int((labels != UNLABELLED).sum()), len(labels))
+
+
+def _type_of(labelled: int, images: int) -> str:
+    if not images:
+        return "No training images"
     kind = client_type(labelled, images - labelled)
     return f"Type {kind}: {labelled:,} of {images:,} training images have a label"
 
@@ -100,39 +173,22 @@ def _count_table(dataset: Dataset) -> Iterator[str]:
         yield "  " + names[row].ljust(width) + "".join(f"{column[row]:>10,}" for column in counts)
 
 
-def _folder_of_sites(catalogue: Catalogue) -> Iterator[str]:
-    rows = zip(catalogue.files, catalogue.labels, strict=True)
-    nested = {label for file, label in rows if file.count("/") > 1 and file.startswith(f"{label}/")}
-    if nested:
+def _remarks(dataset: Dataset) -> Iterator[str]:
+    if dataset.repeats:
         yield (
-            f"{listing(sorted(nested))}: read as classes, though they hold folders. "
-            "If they are sites, check each by itself."
+            f"{dataset.repeats:,} validation or test images repeat a training image or patient, "
+            "so are left out."
         )
-
-
-def _class_problems(dataset: Dataset, declared: Sequence[str] | None) -> Iterator[str]:
-    if not len(dataset.train):
-        yield "It has no training images. Put some outside val and test."
-    if len(dataset.classes) > MAX_CLASSES:
-        yield f"It has {len(dataset.classes):,} classes, over the limit of {MAX_CLASSES:,}."
-    known = set(map(identity, declared or dataset.classes))
-    for name in dataset.classes:
-        if identity(name) not in known:
-            yield f"The class {name!r} is not declared. Rename it, or have it declared."
-
-
-def _duplicates(dataset: Dataset, unreadable: set[str]) -> Iterator[str]:
-    """Images that are the same as read, and lie in different splits or have different labels."""
-    copies = defaultdict(list)
-    for split, part in dataset.splits.items():
-        for row, (name, label) in enumerate(zip(part.images.names(), part.labels, strict=True)):
-            if name not in unreadable:
-                pixels = part.images[row : row + 1].pixels()
-                shown = name if dataset.folder else f"{split} row {name}"
-                copies[hashlib.sha256(pixels.data).digest()].append((split, label, shown))
-    for same in copies.values():
-        splits, labels, names = zip(*same, strict=True)
-        if len(set(splits)) > 1:
-            yield f"Duplicates across splits, which flatter the score: {listing(names)}."
-        elif len(set(labels) - {UNLABELLED}) > 1:
-            yield f"Duplicates with different labels: {listing(names)}."
+    if len(dataset.classes) == 1:
+        yield (
+            f"It has one class, {dataset.classes[0]!r}. If that is no class, write "
+            f"class_folder = 0 in {NAME}."
+        )
+    train, copies = dataset.train, defaultdict[int, dict[int, str]](dict)
+    assert train.links is not None
+    rows = zip(train.links[:, 0].tolist(), train.labels.tolist(), train.images.names(), strict=True)
+    for digest, label, name in rows:
+        if label != UNLABELLED:
+            copies[digest][label] = name
+    if torn := [" and ".join(names.values()) for names in copies.values() if len(names) > 1]:
+        yield f"Copies with different labels: {listing(torn)}."

@@ -20,11 +20,14 @@ class UnknownClasses(TwopflError):
         self.count = len(names)
 
 
-def renumber(dataset: Dataset, classes: Sequence[str], where: object) -> Dataset:
-    """The same labels, as positions in `classes`."""
+def unknown_classes(dataset: Dataset, classes: Sequence[str]) -> list[str]:
+    known = set(map(identity, classes))
+    return [name for name in dataset.classes if identity(name) not in known]
+
+
+def renumber(dataset: Dataset, classes: Sequence[str]) -> Dataset:
+    """The same labels, as positions in `classes`, which has them all."""
     positions = {identity(name): position for position, name in enumerate(classes)}
-    if unknown := [name for name in dataset.classes if identity(name) not in positions]:
-        raise UnknownClasses(where, unknown, classes)
     # UNLABELLED, being -1, looks up the last entry.
     table = np.array([*(positions[identity(name)] for name in dataset.classes), UNLABELLED])
     splits = {

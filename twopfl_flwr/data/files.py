@@ -1,25 +1,30 @@
 """A user's own data: a folder of images, or an .npz file."""
 
-import logging
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from twopfl_flwr.data import cache
+from twopfl_flwr.config.schema import DatasetSettings, Scale
+from twopfl_flwr.data import scales
+from twopfl_flwr.data.batch import Batch, read_batch, sample
 from twopfl_flwr.data.catalogue import Catalogue
-from twopfl_flwr.data.decode import Size, decode_all, resize
-from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
+from twopfl_flwr.data.declaration import NAME
+from twopfl_flwr.data.decode import Size, resize
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Labelled
+from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.data.npz import read_npz
-from twopfl_flwr.errors import DataProblems, TwopflError
+from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import distinct, identity
 
-log = logging.getLogger(__name__)
 LARGEST_DEFAULT_SIZE = 64
-_SAMPLE = 16
+Source = Catalogue | Dataset
 
 
 def is_npz(path: Path) -> bool:
@@ -28,34 +33,47 @@ def is_npz(path: Path) -> bool:
     return path.suffix.lower() == ".npz"
 
 
-def read_all(paths: Sequence[Path], side: int | None) -> list[Dataset]:
-    """Each with its own classes, and all at one size: `side` or, by default, the images' own."""
-    sources = [read_npz(path) if is_npz(path) else Catalogue(path) for path in paths]
-    for source in sources:
-        if isinstance(source, Catalogue) and source.problems:
-            raise DataProblems(source.root, source.problems)
-    size = (side, side) if side else default_size(sources)
-    return [
-        _read_folder(source, size)
-        if isinstance(source, Catalogue)
-        else source.with_images(partial(resized, size=size))
-        for source in sources
-    ]
+def open_source(path: Path) -> Source:
+    return read_npz(path) if is_npz(path) else Catalogue(path)
 
 
-def default_size(sources: Sequence[Catalogue | Dataset]) -> Size:
-    for source in sources:
+def read_all(
+    sources: dict[Path, Source], settings: DatasetSettings, findings: Findings, test: Path | None
+) -> dict[Path, Dataset]:
+    """Each with its own classes, but at one size and, where it suits them, on one scale.
+
+    The server's `test` set has no say in that scale.
+    """
+    folders = {path: source for path, source in sources.items() if isinstance(source, Catalogue)}
+    known = settings.classes or {name for source in sources.values() for name in source.classes}
+    for path, catalogue in folders.items():
+        findings.problems(path, catalogue.problems(known))
+    size = (settings.size,) * 2 if settings.size else _default_size(list(sources.values()))
+
+    def read(catalogue: Catalogue, scale: Scale | None, insist: bool) -> Batch:
+        return read_batch(catalogue.root, catalogue.stamps, size, scale, insist)
+
+    folders = {path: catalogue for path, catalogue in folders.items() if catalogue.files}
+    batches = {
+        path: read(catalogue, catalogue.declared.range or settings.common_scale, insist=False)
+        for path, catalogue in folders.items()
+    }
+    own = {path: _own_scale(folders[path], batch) for path, batch in batches.items()}
+    common = settings.common_scale or scales.common_scale(own[p] for p in own.keys() - {test})
+    found = {}
+    for path, source in sources.items():
         if isinstance(source, Dataset):
-            return source.train.images.shape[:2]
-    catalogues = [source for source in sources if isinstance(source, Catalogue)]
-    sample = [
-        f"{catalogue.root}/{file}"
-        for catalogue in catalogues
-        for file in catalogue.files[:: len(catalogue.files) // _SAMPLE + 1]
-    ]
-    sides = [max(found[1]) for found in decode_all(sample, (1, 1)) if not isinstance(found, str)]
-    side = min(statistics.median_low(sides or [1]), LARGEST_DEFAULT_SIZE)
-    return side, side
+            found[path] = _with_keys(source).with_images(partial(resized, size=size))
+        elif path in batches:
+            batch, site = batches[path], None if settings.format_1 else own[path]
+            scale = site.under(common) if site else None
+            if own[path] and scale != batch.scale:
+                batch = read(source, scale, insist=True)
+            findings.decoded(path, batch)
+            dataset = _assemble(source, batch, settings.format_1)
+            found[path] = replace(dataset, own_scale=site, scale=scale)
+            _report(source, batch, found[path], common, findings)
+    return found
 
 
 def decode_problems(files: Sequence[str], failures: dict[int, str]) -> list[str]:
@@ -65,34 +83,12 @@ def decode_problems(files: Sequence[str], failures: dict[int, str]) -> list[str]
     ]
 
 
-def assemble(catalogue: Catalogue, batch: cache.Batch) -> Dataset:
-    """Unlabelled images in val/ and test/ can serve no purpose, and are left out."""
-    classes = distinct(filter(None, catalogue.labels))
-    positions = {identity(name): position for position, name in enumerate(classes)}
-    numbers = {name: positions.get(identity(name), UNLABELLED) for name in set(catalogue.labels)}
-    labels = np.array([numbers[name] for name in catalogue.labels], np.int64)
-    images, requested = Images.of(batch.pixels, catalogue.files), np.array(catalogue.requested)
-    everything = Labelled(images, labels, _groups(catalogue), requested)
-    splits = np.array(catalogue.splits)
-    val, test = (
-        everything[np.flatnonzero((splits == split) & (labels != UNLABELLED))] or None
-        for split in ("val", "test")
-    )
-    train = everything[np.flatnonzero(splits == "train")]
-    return Dataset(classes, train, val, test, catalogue.root)
-
-
-def left_out(catalogue: Catalogue, dataset: Dataset) -> str | None:
-    count = len(catalogue.files) - sum(map(len, dataset.splits.values()))
-    return f"{count:,} validation or test images have no label, so are left out." if count else None
-
-
 def resized(images: Images, size: Size) -> Images:
     height, width, channels = images.shape
     if (height, width) == size:
         return images
-    if len(images) * size[0] * size[1] * channels > cache.MAX_GIB * 2**30:
-        raise TwopflError(f"The images would take over {cache.MAX_GIB} GiB. Lower dataset.size.")
+    if len(images) * size[0] * size[1] * channels > MAX_GIB * 2**30:
+        raise TwopflError(f"The images would take over {MAX_GIB} GiB. Lower dataset.size.")
     pixels = np.empty((len(images), *size, channels), np.uint8)
     for row in range(len(images)):
         one = images[row : row + 1].pixels()[0]
@@ -100,22 +96,80 @@ def resized(images: Images, size: Size) -> Images:
     return Images.of(pixels, images.names())
 
 
-def _read_folder(catalogue: Catalogue, size: Size) -> Dataset:
-    batch = cache.read_images(catalogue.root, catalogue.files, catalogue.stamps, size)
-    if batch.failures:
-        raise DataProblems(catalogue.root, decode_problems(catalogue.files, batch.failures))
-    dataset = assemble(catalogue, batch)
-    for note in filter(None, [*catalogue.notes, left_out(catalogue, dataset)]):
-        log.warning("%s: %s", catalogue.root, note)
-    return dataset
+def _default_size(sources: Sequence[Source]) -> Size:
+    sides = []
+    for source in sources:
+        if isinstance(source, Dataset):
+            return source.train.images.shape[:2]
+        sides += [max(one.size) for one in sample([f"{source.root}/{f}" for f in source.files])]
+    side = min(statistics.median_low(sides or [1]), LARGEST_DEFAULT_SIZE)
+    return side, side
 
 
-def _groups(catalogue: Catalogue) -> Integers | None:
-    """A group is numbered as its first listed image. An image without one is its own."""
-    if not catalogue.groups:
-        return None
-    groups = np.arange(len(catalogue.files))
-    firsts: dict[str, int] = {}
-    for position, name in sorted(catalogue.groups.items()):
-        groups[position] = firsts.setdefault(name, position)
-    return groups
+def _with_keys(data: Dataset) -> Dataset:
+    splits = data.splits.items()
+    return data.with_splits({name: replace(s, keys=s.images.digests()) for name, s in splits})
+
+
+def _own_scale(catalogue: Catalogue, batch: Batch) -> SiteScale | None:
+    fitted, stated = scales.fit(batch.facts["extent"]), catalogue.declared.range
+    return SiteScale(own=stated or fitted, stated=bool(stated)) if fitted else None
+
+
+def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
+    """Unlabelled images in val/ and test/ can serve no purpose, and are left out."""
+    names = [
+        name * keep for name, keep in zip(catalogue.labels, batch.is_image.tolist(), strict=True)
+    ]
+    classes = distinct(filter(None, names))
+    positions = {identity(name): position for position, name in enumerate(classes)}
+    numbers = {name: positions.get(identity(name), UNLABELLED) for name in set(names)}
+    labels = np.array([numbers[name] for name in names], np.int64)
+    patients = catalogue.patients(batch.facts["patient"], format_1)
+    everything = Labelled(
+        Images.of(batch.pixels, catalogue.files),
+        labels,
+        requested=np.array(catalogue.requested),
+        keys=batch.facts["digest"],
+        links=np.column_stack([np.zeros_like(labels), patients]),
+    )
+    splits = np.array(catalogue.splits)
+    val, test = (
+        everything[np.flatnonzero((splits == split) & (labels != UNLABELLED))] or None
+        for split in ("val", "test")
+    )
+    train = everything[np.flatnonzero((splits == "train") & batch.is_image)]
+    return Dataset(classes, train, val, test, catalogue.root)
+
+
+def _report(
+    catalogue: Catalogue, batch: Batch, data: Dataset, common: Scale | None, findings: Findings
+) -> None:
+    def files(chosen: np.ndarray) -> list[str]:
+        return [catalogue.files[position] for position in np.flatnonzero(chosen)]
+
+    problems, notes = decode_problems(catalogue.files, batch.failures), catalogue.notes.copy()
+    if documents := files(~batch.is_image & (batch.facts["version"] != 0)):
+        notes.append(f"DICOM files without an image, so left out: {listing(documents)}.")
+    if count := int(batch.is_image.sum()) - sum(map(len, data.splits.values())):
+        notes.append(f"{count:,} validation or test images have no label, so are left out.")
+    if (scale := data.scale) and data.own_scale and not data.own_scale.stated:
+        fix = f"state range = [black, white] in {NAME}"
+        if off := files(scales.beyond(batch.facts["extent"], scale)):
+            problems.append(
+                f"{listing(off)}: far outside the other images' values, {scales.span(scale)}. "
+                f"Convert or remove them, or {fix}."
+            )
+        if dark := files(scales.faint(batch.facts["extent"], scale)):
+            notes.append(
+                f"Nearly black, as values run from {scales.span(scale)}: {listing(dark)}. If they "
+                f"are in other units, convert them; or {fix}."
+            )
+        if common and scale != common:
+            notes.append(
+                f"Its values, {scales.span(scale)}, seem to be in other units than the "
+                f"federation's, {scales.span(common)}, so it has a scale of its own. If not, {fix}."
+            )
+    findings.problems(catalogue.root, problems)
+    for note in notes:
+        findings.note(catalogue.root, note)

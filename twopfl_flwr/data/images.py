@@ -1,12 +1,16 @@
 """Images in memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from twopfl_flwr.config.schema import Scale
+from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.names import as_number
 
 Pixels = NDArray[np.uint8]  # image, height, width, channel
 Integers = NDArray[np.int64]
@@ -61,14 +65,14 @@ class Images:
         grey: Pixels = np.rint(pixels @ _LUMA).astype(np.uint8)
         return grey[..., None]
 
-    def save(self, path: Path) -> None:
-        """As an .npy file, without a second copy in memory."""
-        path.unlink(missing_ok=True)
-        with path.open("wb") as file:
-            header = {"descr": "|u1", "fortran_order": False, "shape": (len(self), *self.shape)}
-            np.lib.format.write_array_header_1_0(file, header)
-            for start in range(0, len(self), 256):
-                file.write(self[start : start + 256].pixels().tobytes())
+    def chunks(self) -> Iterator[Pixels]:
+        """The pixels, without a second copy of them all in memory."""
+        return (self[start : start + 256].pixels() for start in range(0, len(self), 256))
+
+    def digests(self) -> Integers:
+        """Equal for images that a model cannot tell apart."""
+        rows = (as_number(row.data) for chunk in self.chunks() for row in chunk)
+        return np.fromiter(rows, np.int64, len(self))
 
     def names(self) -> list[str]:
         """Each image's file or, if it came in an array, its row."""
@@ -82,14 +86,24 @@ class Labelled:
     groups: Integers | None = None  # Images that share a number stay on one side of every split.
     # Labelled at a model's request. These are hard cases, so they never serve to score one.
     requested: NDArray[np.bool_] | None = None
+    # A digest of each image's file or array. Splits go by these or, without them, by position.
+    keys: Integers | None = None
+    # By image, numbers that tie it to others: its pixels' digest, then its patient's, or 0.
+    links: Integers | None = None
+    repeated: NDArray[np.bool_] | None = None  # Another site trains on a copy of it.
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, positions: Integers | slice) -> "Labelled":
-        groups = None if self.groups is None else self.groups[positions]
-        requested = None if self.requested is None else self.requested[positions]
-        return Labelled(self.images[positions], self.labels[positions], groups, requested)
+        columns: dict[str, Any] = {name: part[positions] for name, part in self.columns.items()}
+        return Labelled(self.images[positions], **columns)
+
+    @property
+    def columns(self) -> dict[str, NDArray[Any]]:
+        """All that it has for each image, but the pixels."""
+        found = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
+        return {name: column for name, column in found.items() if column is not None}
 
     def before_requests(self) -> "Labelled":
         if self.requested is None:
@@ -97,10 +111,15 @@ class Labelled:
         return replace(self, labels=np.where(self.requested, UNLABELLED, self.labels))
 
     def grouping(self) -> tuple[Integers, Integers]:
-        """Each image's group, from 0 up, and each group's label: the highest in it."""
-        if self.groups is None:
-            return np.arange(len(self)), self.labels
-        distinct, members = np.unique(self.groups, return_inverse=True)
+        """Each image's group, from 0 up in order of content, and each group's highest label."""
+        groups = np.arange(len(self)) if self.groups is None else self.groups
+        distinct, members = np.unique(groups, return_inverse=True)
+        if self.keys is not None:
+            lowest = np.full(len(distinct), np.iinfo(np.int64).max)
+            # The lowest of a patient's many keys would put the patient first, and could be deleted.
+            patients = 0 if self.links is None else self.links[:, 1:].max(1, initial=0)
+            np.minimum.at(lowest, members, np.where(patients, patients, self.keys))
+            members = np.argsort(np.argsort(lowest, kind="stable"))[members]
         labels = np.full(len(distinct), UNLABELLED)
         np.maximum.at(labels, members, self.labels)
         return members, labels
@@ -113,6 +132,10 @@ class Dataset:
     val: Labelled | None
     test: Labelled | None
     folder: Path | None = None  # Where the image files are, if it came from files.
+    own_scale: SiteScale | None = None  # If it has deep images, the scale that suits them,
+    scale: Scale | None = None  # and the one that they were given.
+    fingerprint: int = 0  # Changes with any image, label, patient or split.
+    repeats: int = 0  # Test and validation images that were left out, as training has them.
 
     @property
     def splits(self) -> dict[str, Labelled]:
@@ -140,10 +163,18 @@ def rank_in_class(labels: Integers) -> Integers:
 
 
 def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
-    """Set aside every `step`-th image, or group, of each class. With no seed, runs compare.
+    """Set aside one in `step` of each class's images, or groups. With no seed, runs compare.
 
     Unlabelled images of a group that is set aside end up on neither side.
     """
     members, labels = data.before_requests().grouping()
-    aside = ((rank_in_class(labels) % step == step - 1) & (labels != UNLABELLED))[members]
+    ranks = rank_in_class(labels)
+    if data.keys is None:
+        chosen = ranks % step == step - 1
+    else:
+        groups = np.bincount(labels + 1)[labels + 1]
+        # A class of few patients gives one of them, if it has the images to spare.
+        can_spare = (groups > 1) & (np.bincount(labels[members] + 1)[labels + 1] >= step)
+        chosen = ranks < np.maximum(groups // step, can_spare)
+    aside = (chosen & (labels != UNLABELLED))[members]
     return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside & (data.labels != UNLABELLED))]

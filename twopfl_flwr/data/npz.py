@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twopfl_flwr.data.cache import MAX_GIB
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
+from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import identity
 
@@ -42,7 +42,7 @@ def read_npz(path: Path) -> Dataset:
     return Dataset(classes, train, splits.get("val") or None, splits.get("test") or None)
 
 
-def read_images(path: Path) -> dict[str, Images]:
+def read_arrays(path: Path) -> dict[str, Images]:
     """Every array of images by name, whether or not it has labels."""
     arrays = {name: array for name, array in _unpack(path).items() if name.endswith("_images")}
     if not arrays:

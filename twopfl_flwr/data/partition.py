@@ -33,7 +33,7 @@ def type_counts(mix: tuple[float, float, float], clients: int) -> tuple[int, int
 
 def partition_groups(data: Labelled, protocol: Protocol, seed: int) -> list[Share]:
     """Deal whole groups, so that a patient's images are all at one client."""
-    if data.groups is None:
+    if data.groups is None and data.keys is None:
         return partition(data.labels, protocol, seed)
     members, labels = data.grouping()
     if protocol.labels and protocol.labels > 1:
@@ -69,8 +69,8 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
     """
     if protocol.clients > len(labels):
         raise TwopflError(
-            f"{len(labels)} training images cannot go round {protocol.clients} clients. "
-            "Lower protocol.clients."
+            f"{len(labels)} training images, or patients, cannot go round {protocol.clients} "
+            "clients. Lower protocol.clients."
         )
     rng = generator(seed, "partition")
     shuffled = rng.permutation(len(labels))

@@ -1,59 +1,44 @@
-"""Label sheets, in and out: CSV and .xlsx files whose columns are file, label and maybe group."""
+"""Tables in and out: CSV, .xlsx and JSON Lines files, as rows of text."""
 
 import csv
 import io
+import json
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from twopfl_flwr.errors import TwopflError
 
-SUFFIXES = {"csv", "tsv", "xlsx"}
+SUFFIXES = {"csv", "tsv", "xlsx", "jsonl"}
 MAX_MIB = 512
 GUESS_COLUMNS = ("file", "label", "confidence")
 LIST_COLUMNS = ("file", "label", "suggestion")
-_GROUP_COLUMNS = ("group", "patient", "patient_id", "patient id", "patientid")
+HEADER_ROWS = 100  # How far down the header may be.
 # What a spreadsheet would run as a formula, or turn into a date or another number.
 _NOT_TEXT = re.compile(r" *[-=+@\t\r\n]|(0\d+|\d{16,}|\d+([-/:eE]\d+)+|\d+(\.\d+){2,})$")
-_HEADER_ROWS = 100  # How far down the header may be.
+Table = list[list[str]]
+Sign = Callable[[Sequence[str]], bool]
 
 
-@dataclass(frozen=True)
-class Row:
-    number: int
-    file: str
-    label: str
-    group: str
-    split: str
-
-
-@dataclass(frozen=True)
-class Sheet:
-    rows: list[Row]
-    is_list: bool  # A list of images to label next, under whatever name.
-
-
-def read_sheet(path: Path) -> Sheet | None:
-    """None if it has no file and label columns."""
+def read_tables(path: Path, *signs: Sign) -> list[Table]:
+    """One for each tab. The `signs` of a well-cut row, the surest first, show the separator."""
     try:
-        tables = _workbook(path) if path.suffix.lower() == ".xlsx" else [_text_table(path)]
-    except TwopflError:
+        if path.suffix.lower() == ".xlsx":
+            return _workbook(path)
+        text = _text(path)
+        return [_json_lines(text) if path.suffix.lower() == ".jsonl" else _table(text, signs)]
+    except (TwopflError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook can make openpyxl raise anything.
         raise TwopflError(f"cannot be read ({error}). Save it again as .csv or .xlsx.") from error
-    found = [sheet for table in tables if (sheet := _sheet(table))]
-    if len(found) > 1:
-        raise TwopflError("has file and label columns on several tabs. Keep one such tab.")
-    if not found and any(
-        "label" in _names(row) for table in tables for row in table[:_HEADER_ROWS]
-    ):
-        raise TwopflError(
-            "has a column called label, but none called file. Rename the images' one."
-        )
-    return found[0] if found else None
+
+
+def as_written(cell: str) -> str:
+    """Without the apostrophe that `as_csv` may have added."""
+    return cell[1:] if cell.startswith("'") and _NOT_TEXT.match(cell[1:]) else cell
 
 
 def as_csv(
@@ -84,7 +69,7 @@ def _check_size(size: int) -> None:
         raise TwopflError(f"holds {size / 2**20:,.0f} MiB, over the limit of {MAX_MIB}. Split it.")
 
 
-def _workbook(path: Path) -> list[list[list[str]]]:
+def _workbook(path: Path) -> list[Table]:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -104,60 +89,51 @@ def _workbook(path: Path) -> list[list[list[str]]]:
     ]
 
 
-def _text_table(path: Path) -> list[list[str]]:
+def _text(path: Path) -> str:
     from charset_normalizer import from_bytes
 
     _check_size(path.stat().st_size)
     encodings = ["utf_8", "utf_16", "cp1252"]
-    text = str(from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9).best() or "")
-    # The separator is the one that gives the header; a title or a comma misleads csv.Sniffer.
-    head = text[:100_000].splitlines()[:_HEADER_ROWS]
-    for separator in ",;\t|":
-        if any(_is_header(line.replace('"', "").split(separator)) for line in head):
+    found = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9).best()
+    # Nearly any bytes pass for Windows-1252, but its languages have no words of accents alone.
+    if found is None or (found.encoding == "cp1252" and re.search(r"[\xc0-\xff]{3}", str(found))):
+        raise TwopflError("is in an unknown encoding. Save it as CSV UTF-8.")
+    return str(found)
+
+
+def _json_lines(text: str) -> Table:
+    records = [json.loads(line) for line in text.split("\n") if line.strip()]
+    header = list(dict.fromkeys(key for record in records for key in record))
+
+    def cell(value: object) -> str:
+        if isinstance(value, list):
+            return "|".join(map(cell, value))
+        return "" if value is None else str(value)
+
+    return [header, *([cell(record.get(key)) for key in header] for record in records)]
+
+
+def _table(text: str, signs: Sequence[Sign]) -> Table:
+    head = text[:100_000].replace('"', "").splitlines()[: 2 * HEADER_ROWS]
+
+    def lines_with(sign: Sign, separator: str | None) -> int:
+        return sum(len(row) > 1 and sign(row) for row in (line.split(separator) for line in head))
+
+    # A title, or a comma in a name, misleads csv.Sniffer.
+    for sign in signs:
+        if lines_with(sign, separator := max(",;\t|", key=partial(lines_with, sign))):
             break
     else:
-        return [re.split(r'[,;\t|"]', line) for line in head[:1]]
+        if any(lines_with(sign, None) > len(head) / 3 for sign in signs):
+            raise TwopflError("has spaces as its separator. Save it with commas or tabs.")
+        return [
+            [cell.strip('" ') for cell in re.split("[,;\t|]", row)] for row in text.splitlines()
+        ]
     # Spaces after a closing quote are the one looseness that `strict` would refuse.
     lines = io.StringIO(re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text), newline="")
-    table: list[list[str]] = []
+    table: Table = []
     try:
         table.extend(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise TwopflError(f"row {len(table) + 1} has a stray quote. Remove it.") from error
     return table
-
-
-def _names(cells: Sequence[str]) -> list[str]:
-    return [cell.strip().casefold() for cell in cells]
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    return {"file", "label"} <= set(_names(cells))
-
-
-def _sheet(table: list[list[str]]) -> Sheet | None:
-    start = next((n for n, cells in enumerate(table[:_HEADER_ROWS], 1) if _is_header(cells)), None)
-    if start is None:
-        return None
-    header = _names(table[start - 1])
-    if "confidence" in header:
-        raise TwopflError(
-            "has a confidence column, so it looks like a model's guesses. Move it out of the "
-            "folder or, if these are true labels, delete that column."
-        )
-    wanted = ("file", "label", next((n for n in _GROUP_COLUMNS if n in header), "group"), "split")
-    if doubled := [name for name in wanted if header.count(name) > 1]:
-        raise TwopflError(f"row {start} has two {doubled[0]} columns. Keep one.")
-    rows = []
-    for number, cells in enumerate(table[start:], start + 1):
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise TwopflError(
-                f"row {number} has more cells than the header. Put quotes around a name that "
-                "holds the separator."
-            )
-        named = dict(zip(header, cells, strict=False))
-        file, label, group, split = (named.get(name, "").strip() for name in wanted)
-        if (file or label) and not _is_header(cells):
-            escaped = label.startswith("'") and _NOT_TEXT.match(label[1:])
-            rows.append(Row(number, file, label[1:] if escaped else label, group, split))
-    return Sheet(rows, is_list=LIST_COLUMNS[-1] in header)

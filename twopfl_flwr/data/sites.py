@@ -1,17 +1,23 @@
-"""dataset=sites: a federation's data, as a folder for each site."""
+"""Sites' data: one site's, a simulated federation's, and the server's test set."""
 
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.schema import MAX_CLIENTS, DatasetSettings
-from twopfl_flwr.data import decode, sheets
-from twopfl_flwr.data.catalogue import SPLITS
-from twopfl_flwr.data.classes import check_count, renumber
-from twopfl_flwr.data.files import read_all
+from twopfl_flwr.config.schema import MAX_CLASSES, MAX_CLIENTS, DatasetSettings
+from twopfl_flwr.data import decode, repeats, sheets
+from twopfl_flwr.data.catalogue import Catalogue
+from twopfl_flwr.data.classes import UnknownClasses, check_count, renumber, unknown_classes
+from twopfl_flwr.data.declaration import NAME
+from twopfl_flwr.data.files import Source, open_source, read_all
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.holdout import NO_PATIENTS
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Labelled
+from twopfl_flwr.data.tree import SPLITS
 from twopfl_flwr.data.walk import is_litter
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import user_path
@@ -22,6 +28,45 @@ from twopfl_flwr.names import distinct, identity
 class Sites:
     server: Dataset  # It has no training images, and may have no others.
     members: dict[str, Dataset]
+
+
+def read_site(
+    path: Path, settings: DatasetSettings, findings: Findings, source: Source | None = None
+) -> Dataset:
+    """One folder or .npz by itself. It need have no labels."""
+    found = read_all({path: source or open_source(path)}, settings, findings, None)
+    return _in_common(found, settings, findings, None)[path]
+
+
+def read_sites(settings: DatasetSettings, findings: Findings) -> Sites:
+    paths, test = site_paths(settings), test_path(settings)
+    sources = {path: open_source(path) for path in [*paths.values(), *filter(None, [test])]}
+    found = read_all(sources, settings, findings, test)
+    if not settings.classes:
+        _check_shared_classes(found, findings)
+    found = _in_common(found, settings, findings, test)
+    first = next(iter(found.values()))
+    server = found.pop(test) if test in found else _empty(first.classes, first.train.images.shape)
+    if not found:
+        raise TwopflError(f"No site in {settings.path} has an image.")
+    had_test = server.test is not None
+    server, members = repeats.across_sites(server, list(found.values()))
+    if had_test and not server.test:
+        findings.refuse(_all_repeats(test))
+    if findings.all_well:
+        check_learnable(members, list(sources.values()), settings.path)
+    names = {path: name for name, path in paths.items()}
+    return Sites(server, dict(zip(map(names.__getitem__, found), members, strict=True)))
+
+
+def read_server(settings: DatasetSettings) -> Dataset:
+    """In a deployment, all that the server knows is what the coordinator declares."""
+    classes, side = settings.declared()
+    if not settings.test:
+        return _empty(classes, (side, side, 1))
+    path, findings = user_path(settings.test), Findings()
+    found = read_all({path: open_source(path)}, settings, findings, path)
+    return _in_common(found, settings, findings, path)[path]
 
 
 def site_paths(settings: DatasetSettings) -> dict[str, Path]:
@@ -45,79 +90,87 @@ def site_paths(settings: DatasetSettings) -> dict[str, Path]:
     return paths
 
 
-def read_sites(settings: DatasetSettings) -> Sites:
-    paths, test = site_paths(settings), _test_path(settings)
-    sources = [*paths.values(), *([test] if test else [])]
-    found = read_all(sources, settings.size)
-    classes = settings.classes or _shared_classes(dict(zip(sources, found, strict=True)))
-    check_count(classes, settings.path)
-    channels = settings.channels or max(dataset.train.images.shape[2] for dataset in found)
-    found = [
-        renumber(dataset, classes, path).with_channels(channels)
-        for path, dataset in zip(sources, found, strict=True)
-    ]
-    server = (
-        _as_test_set(found.pop(), test) if test else _empty(classes, found[0].train.images.shape)
-    )
-    for path, dataset in zip(paths.values(), found, strict=True):
-        check_trainable(dataset, path)
-    return Sites(server, dict(zip(paths, found, strict=True)))
-
-
-def read_server(settings: DatasetSettings) -> Dataset:
-    """In a deployment, all that the server knows is what the coordinator declares."""
-    classes, side = settings.declared()
-    if not settings.test:
-        return _empty(classes, (side, side, 1))
-    path = user_path(settings.test)
-    return _as_test_set(renumber(read_all([path], side)[0], classes, path), path)
-
-
-def check_trainable(dataset: Dataset, path: Path) -> None:
-    if not len(dataset.train):
-        raise TwopflError(f"{path} has no training images. Put some outside val and test.")
-
-
-def _entries(settings: DatasetSettings) -> dict[str, Path]:
-    if not settings.root or not settings.path.is_dir():
-        fault = f"There is no folder {settings.root}" if settings.root else "The sites need a path"
-        raise TwopflError(f"{fault}. Set dataset.root to a folder with a subfolder a site.")
-    for path in settings.path.iterdir():
-        if (
-            not is_litter(path.name)
-            and path.suffix[1:].lower() in sheets.SUFFIXES | decode.SUFFIXES
-        ):
-            raise TwopflError(f"{path} belongs to no site. Move it into a site's folder, or away.")
-    found = [
-        (path.name if path.is_dir() else path.stem, path)
-        for path in settings.path.iterdir()
-        if not is_litter(path.name) and (path.is_dir() or path.suffix.lower() == ".npz")
-    ]
-    if doubled := [name for name, count in Counter(name for name, _ in found).items() if count > 1]:
-        raise TwopflError(f"{settings.path} has two sites called {doubled[0]}. Rename one.")
-    return dict(sorted(found))
-
-
-def _test_path(settings: DatasetSettings) -> Path | None:
+def test_path(settings: DatasetSettings) -> Path | None:
     if settings.test:
         return user_path(settings.test)
     entries = _entries(settings).items()
     return next((path for name, path in entries if SPLITS.get(name.casefold()) == "test"), None)
 
 
-def _shared_classes(datasets: dict[Path, Dataset]) -> tuple[str, ...]:
+def check_learnable(datasets: Sequence[Dataset], sources: Sequence[Source], root: Path) -> None:
+    classes = datasets[0].classes
+    if all((data.train.labels == UNLABELLED).all() for data in datasets):
+        hints = filter(None, (source.hint() for source in sources if isinstance(source, Catalogue)))
+        fault = f"No training image in {root} has a label. Label some of each class."
+        raise TwopflError("\n  ".join([fault, *itertools.islice(hints, 1)]))
+    check_count(classes, root)
+
+
+def _all_repeats(path: Path | None) -> TwopflError:
+    return TwopflError(
+        f"Every test image of {path} repeats a training image, or is of a training patient. "
+        f"Test on others. {NO_PATIENTS}"
+    )
+
+
+def _entries(settings: DatasetSettings) -> dict[str, Path]:
+    if not settings.root or not settings.path.is_dir():
+        fault = f"There is no folder {settings.root}" if settings.root else "The sites need a path"
+        raise TwopflError(f"{fault}. Set dataset.root to a folder with a subfolder a site.")
+    entries = [path for path in settings.path.iterdir() if not is_litter(path.name)]
+    for path in entries:
+        if path.suffix[1:].lower() in sheets.SUFFIXES | decode.SUFFIXES or path.name == NAME:
+            raise TwopflError(f"{path} belongs to no site. Move it into a site's folder, or away.")
+    found = [
+        (path.name if path.is_dir() else path.stem, path)
+        for path in entries
+        if path.is_dir() or path.suffix.lower() == ".npz"
+    ]
+    if doubled := [name for name, count in Counter(name for name, _ in found).items() if count > 1]:
+        raise TwopflError(f"{settings.path} has two sites called {doubled[0]}. Rename one.")
+    return dict(sorted(found))
+
+
+def _in_common(
+    found: dict[Path, Dataset], settings: DatasetSettings, findings: Findings, test: Path | None
+) -> dict[Path, Dataset]:
+    """With the same classes and channels, and each ready to train on or, if `test`, to score."""
+    if not found:
+        raise TwopflError("There is no image to train on.")
+    own = [name for data in found.values() for name in data.classes]
+    classes = list(settings.classes or distinct(own))
+    if len(classes) > MAX_CLASSES:
+        check_count(classes, listing(map(str, found)))
+    for path, data in found.items():
+        if unknown := unknown_classes(data, classes):
+            findings.refuse(UnknownClasses(path, unknown, classes))
+            classes += unknown
+    channels = settings.channels or max(data.train.images.shape[2] for data in found.values())
+    ready = {}
+    for path, data in found.items():
+        data = renumber(data, classes).with_channels(channels)
+        if path == test:
+            data = _as_test_set(data, path)
+        elif not len(data.train) and findings.all_well:
+            findings.problems(path, ["It has no training images. Put some outside val and test."])
+        ready[path] = repeats.prepared(data, settings.format_1)
+        if data.test and not ready[path].test:
+            findings.refuse(_all_repeats(path))
+    return ready
+
+
+def _check_shared_classes(datasets: dict[Path, Dataset], findings: Findings) -> None:
     """Subfolders of patients, or names in another language, must not pass for new classes."""
     holders = Counter(identity(name) for dataset in datasets.values() for name in dataset.classes)
     labelled = {path: dataset.classes for path, dataset in datasets.items() if dataset.classes}
     for path, names in labelled.items():
-        own = [name for name in names if holders[identity(name)] == 1]
-        if len(labelled) > 1 and len(own) == len(names):
-            raise TwopflError(
-                f"{path} shares no class with the other sites; it has {listing(map(repr, own))}. "
-                "Rename them, move unlabelled images into a folder unlabelled/, or list every "
-                "class in dataset.classes."
+        if len(labelled) > 1 and all(holders[identity(name)] == 1 for name in names):
+            problem = (
+                f"It shares no class with the other sites; it has {listing(map(repr, names))}. "
+                "Rename them, or list every class in dataset.classes. If they are no classes, "
+                f"write in {path / NAME}:\n    class_folder = 0"
             )
-    return distinct(name for names in labelled.values() for name in names)
+            findings.problems(path, [problem])
 
 
 def _as_test_set(dataset: Dataset, path: Path) -> Dataset:
@@ -129,4 +182,4 @@ def _as_test_set(dataset: Dataset, path: Path) -> Dataset:
 
 def _empty(classes: tuple[str, ...], shape: tuple[int, int, int]) -> Dataset:
     nothing = Labelled(Images.of(np.empty((0, *shape), np.uint8)), np.empty(0, np.int64))
-    return Dataset(classes, nothing, None, None)
+    return repeats.prepared(Dataset(classes, nothing, None, None), False)

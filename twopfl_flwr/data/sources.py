@@ -1,18 +1,15 @@
 """Loads what `dataset=` names, once for the server and all the clients in a process."""
 
-import logging
 from dataclasses import replace
 from functools import lru_cache
 
 from twopfl_flwr.config.schema import DatasetSettings
-from twopfl_flwr.data import public
-from twopfl_flwr.data.classes import check_count, renumber
-from twopfl_flwr.data.files import read_all
-from twopfl_flwr.data.images import UNLABELLED, Dataset, split_every
-from twopfl_flwr.data.sites import Sites, check_trainable, read_sites
+from twopfl_flwr.data import public, repeats, sites
+from twopfl_flwr.data.files import Source, open_source
+from twopfl_flwr.data.findings import Findings
+from twopfl_flwr.data.holdout import NO_PATIENTS
+from twopfl_flwr.data.images import Dataset, split_every
 from twopfl_flwr.errors import TwopflError
-
-log = logging.getLogger(__name__)
 
 
 def load_dataset(settings: DatasetSettings, search: bool) -> Dataset:
@@ -33,39 +30,40 @@ def server_data(settings: DatasetSettings, search: bool) -> Dataset:
     return cached_dataset(settings, search)
 
 
+def fingerprint(settings: DatasetSettings, search: bool) -> str:
+    """Of a simulation's data, as its result would record it."""
+    members = cached_sites(settings).members if settings.source == "sites" else {}
+    by_site = {name: data.fingerprint for name, data in members.items()}
+    return repeats.joint_fingerprint(server_data(settings, search), by_site)
+
+
 @lru_cache(maxsize=1)
 def cached_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    dataset = (_files if settings.source == "files" else public.LOADERS[settings.source])(settings)
-    return with_validation(dataset) if search else dataset
+    if settings.source == "files":
+        source = open_source(settings.path)
+        dataset = sites.read_site(settings.path, settings, Findings(), source)
+        dataset = for_simulation(dataset, source, settings)
+    else:
+        dataset = repeats.prepared(public.LOADERS[settings.source](settings), settings.format_1)
+    return repeats.with_validation(dataset) if search else dataset
 
 
 @lru_cache(maxsize=1)
-def cached_sites(settings: DatasetSettings) -> Sites:
-    return read_sites(settings)
+def cached_sites(settings: DatasetSettings) -> sites.Sites:
+    return sites.read_sites(settings, Findings())
 
 
-def with_validation(dataset: Dataset) -> Dataset:
-    if dataset.val:
-        return dataset
-    train, val = split_every(10, dataset.train)
-    return replace(dataset, train=train, val=val or None)
-
-
-def _files(settings: DatasetSettings) -> Dataset:
+def for_simulation(dataset: Dataset, source: Source, settings: DatasetSettings) -> Dataset:
+    """dataset=files needs more of a folder than a site does: two classes, and a test set."""
     path = settings.path
-    (dataset,) = read_all([path], settings.size)
-    dataset = renumber(dataset, settings.classes or dataset.classes, path)
-    check_count(dataset.classes, path)
-    check_trainable(dataset, path)
-    if (dataset.train.labels == UNLABELLED).all():
-        raise TwopflError(f"No training image in {path} has a label. Label some of each class.")
+    sites.check_learnable([dataset], [source], path)
     if dataset.test is None:
         train, test = split_every(5, dataset.train)
         if not len(test):
             raise TwopflError(
-                f"{path} has no test set, and too few labels to set a fifth aside. "
-                "Label at least five images, or groups, of a class."
+                f"{path} has no test set, and too few labels to set a fifth aside. Label at least "
+                f"five images of a class, from two patients or more. {NO_PATIENTS}"
             )
-        log.info("%s has no test set, so %d labelled images are set aside as one", path, len(test))
-        dataset = replace(dataset, train=train, test=test)
-    return dataset.with_channels(settings.channels or dataset.train.images.shape[2])
+        dataset = repeats.without_repeats(replace(dataset, train=train, test=test))
+    # An array is dealt in the order of its rows, as a public data set is.
+    return dataset if dataset.folder else replace(dataset, train=replace(dataset.train, keys=None))

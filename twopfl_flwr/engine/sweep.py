@@ -133,6 +133,7 @@ def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False
     """Run a job in a folder of its own under `parent`, or as much of it as is not yet done."""
     folder = _folder(parent, label, settings)
     if (folder / RESULT).exists():
+        _check_data(folder, with_absolute_paths(settings))
         print(f"Already finished: {folder}", flush=True)
         return folder
     with ExitStack() as stack:
@@ -146,6 +147,18 @@ def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False
     if to_file:
         print(f"Finished: {folder}", flush=True)
     return folder
+
+
+def _check_data(folder: Path, settings: Settings) -> None:
+    """Only a simulation's data is at hand, and a public data set does not change."""
+    if not settings.dataset.is_own or settings.engine == "deployment":
+        return
+    from twopfl_flwr.data import sources
+    from twopfl_flwr.data.repeats import DataChanged
+
+    before = read_result(folder).fingerprint
+    if before and before != sources.fingerprint(settings.dataset, settings.search):
+        raise DataChanged(str(settings.dataset.root))
 
 
 def _folder(parent: Path, label: str, settings: Settings) -> Path:

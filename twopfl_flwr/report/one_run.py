@@ -20,7 +20,7 @@ _MAX_NUMBERED = 12
 def page(run: Run) -> Page:
     parts = [*_by_round(run.rounds), *(_of_result(run.result) if run.result else ())]
     if run.rounds:
-        parts.append(_cost(run.rounds))
+        parts.append(_cost(run.rounds, run.result))
     settings = [[key, str(value)] for key, value in run.identity.items() if key != "method.phases"]
     parts.append(Table("settings", "Settings", ["Key", "Value"], settings))
     return Page(
@@ -43,7 +43,7 @@ def _answer(run: Run) -> str:
         verb = "added" if gain >= 0 else "cost"
         answer += f" Unlabelled images {verb} {abs(gain):.2f} points: "
         answer += f"labels alone gave {base.accuracy:.2%}."
-    return answer
+    return " ".join([answer, *result.caveats])
 
 
 def _by_round(rounds: Sequence[RoundResult]) -> Iterator[Plot]:
@@ -118,7 +118,7 @@ def _of_result(result: RunResult) -> Iterator[Plot | Table]:
     yield Plot("calibration", "Calibration", figure)
 
 
-def _cost(rounds: Sequence[RoundResult]) -> Table:
+def _cost(rounds: Sequence[RoundResult], result: RunResult | None) -> Table:
     rows = []
     for phase in dict.fromkeys(record.phase for record in rounds):
         own = [record for record in rounds if record.phase == phase]
@@ -131,6 +131,8 @@ def _cost(rounds: Sequence[RoundResult]) -> Table:
                 f"{sum(r.images_trained for r in own):,}",
             ]
         )
+    if result and result.closing_bytes:
+        rows.append(["Scoring and delivery", "–", f"{result.closing_bytes / 1e6:,.1f}", "0"])
     return Table("cost", "Time and traffic", ["Phase", "Seconds", "MB", "Images trained on"], rows)
 
 

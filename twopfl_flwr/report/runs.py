@@ -21,7 +21,9 @@ class Run:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return saved.identity(self.settings)
+        """Runs on a folder that changed in between are not to be averaged or compared."""
+        data = self.result.fingerprint if self.result and self.settings.dataset.is_own else None
+        return saved.identity(self.settings) | ({"data": data} if data else {})
 
     def same_but_for(self, *prefixes: str) -> str:
         """Equal for runs that differ in no other setting."""

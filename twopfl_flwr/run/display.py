@@ -85,6 +85,8 @@ def show_result(result: RunResult, by_site: bool) -> None:
         "–" if result.auc is None else f"{result.auc:.3f}",
         *(100 * result.calibration_error, result.seconds),
     )
+    for caveat in result.caveats:
+        log.info("%s", caveat)
     if result.missing:
         log.warning(
             "%s did not get the final model. Resume the run once they are back",

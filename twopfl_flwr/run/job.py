@@ -11,21 +11,27 @@ from twopfl_flwr.client.keepsakes import keep_advice
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.console import show_log
+from twopfl_flwr.data.holdout import check_scorable
 from twopfl_flwr.data.images import Dataset
+from twopfl_flwr.data.repeats import DataChanged
+from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores
-from twopfl_flwr.layout import CHECKPOINT
+from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
-from twopfl_flwr.messages import to_record
+from twopfl_flwr.messages import Task, Weights, from_record, to_record
+from twopfl_flwr.outcomes import RunResult, read_result
 from twopfl_flwr.run import board, checkpoint, display
 from twopfl_flwr.run.checkpoint import Checkpoint
 from twopfl_flwr.run.folder import RunFolder, new_name, resume_hint
 from twopfl_flwr.run.recorder import Recorder
+from twopfl_flwr.run.restore import restore_model
 from twopfl_flwr.strategy.census import Census
+from twopfl_flwr.strategy.delivery import deliver
 from twopfl_flwr.strategy.deployed_roll import DeployedRoll, Register
 from twopfl_flwr.strategy.records import Progress
 from twopfl_flwr.strategy.roll import Roll
@@ -53,62 +59,123 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
     started, deployed = time.perf_counter(), settings.engine == "deployment"
     devices.prepare_thread(settings.threads)
     device = devices.select_devices(settings.device)[0]
-    dataset = _load(settings)
-    # A deployment may stop while it waits for its sites, and must then be there to resume.
-    if deployed or folder.has_checkpoint:
+    state = weights = None
+    if folder.has_checkpoint:
         folder.claim(settings)
-    state, weights = (
-        checkpoint.read(folder.path / CHECKPOINT) if folder.has_checkpoint else (None, None)
-    )
+        restore_model(folder.path)
+        state, weights = checkpoint.read(folder.path / CHECKPOINT)
+    is_finished = state is not None and (folder.path / RESULT).exists()
+    dataset = _load(_as_agreed(settings, state))
+    # A deployment may stop while it waits for its sites, and must then be there to resume.
+    if deployed:
+        folder.claim(settings)
 
-    known, classes = state.sites if state else {}, len(dataset.classes)
+    known, agreed = state.sites if state else {}, _as_agreed(settings, state)
     roll = (
-        DeployedRoll(grid, settings, known, classes, register)
+        DeployedRoll(grid, agreed, known, len(dataset.classes), register, is_finished)
         if deployed
-        else Roll(grid, settings, known)
+        else Roll(grid, agreed, known)
     )
     roll.gather()
     if not deployed:
         settings = fit_to_nodes(settings, len(roll.present))
-    introduce(roll.present, settings, dataset.classes)
-    _check_roll(roll, settings, dataset, device)
-    folder.claim(settings)
-    log.info("Run folder: %s", folder.path)
-
-    state = state or _first_state(settings, dataset, roll)
-    dataset = dataset.with_channels(state.shape[2])
-    if (state.classes, state.shape) != (dataset.classes, dataset.train.images.shape):
-        raise TwopflError(
-            "The data's classes or size have changed since the run began. Restore it."
-        )
-    if deployed and settings.dataset.is_own:
-        settings = settings.but(dataset=settings.dataset.but(channels=state.shape[2]))
-    if state.rounds:
-        log.info("Resuming after round %d", state.rounds)
-    folder.keep_rounds(max(state.rounds - 1, 0))
-
-    blueprint, dataset = as_trained(settings.model, dataset, device)
-    arrays = to_record(initial_weights(blueprint, settings.seed) if weights is None else weights)
-    with devices.explained_memory_errors(), ExitStack() as stack:
-        shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
-        if settings.tensorboard:
-            shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
-        network = Network(blueprint, device)
-        recorder = Recorder(folder, state, dataset, network, shows, started)
-        strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy(), state.name)
-        strategy.start(grid, arrays)
-        if settings.dataset.source == "files":
-            # The clients are done, and their cores are free.
-            devices.prepare_thread(min(cores(), settings.workers or cores()))
-            keep_advice(folder.path, network, Site.of("all", dataset), settings)
-            devices.prepare_thread(settings.threads)
-        result = recorder.finish(strategy.missing)
+    if state and not (deployed and is_finished):
+        _check_unchanged(state, dataset, roll, deployed)
+    if state and weights is not None and is_finished:
+        kept = _deliver(grid, roll, _as_agreed(settings, state), state, weights)
+        result = read_result(folder.path)
+        result = result.but(missing=[name for name in result.missing if name not in kept])
+        folder.write(RESULT, result.serialise())
+    else:
+        introduce(roll.present, settings, dataset.classes)
+        _check_roll(roll, dataset, device)
+        folder.claim(settings)
+        log.info("Run folder: %s", folder.path)
+        state = state or _first_state(settings, dataset, roll)
+        settings = _as_agreed(settings, state)
+        if deployed and dataset.scale:
+            dataset = _load(settings)  # On the scale that the sites have now agreed.
+        result = _train(grid, settings, folder, roll, state, weights, dataset, started)
     display.show_result(result, by_site=deployed or settings.dataset.source == "sites")
     if settings.report:
         from twopfl_flwr.report.write import write_report
 
         write_report(folder.path)
     log.info("Saved in %s", folder.path)
+
+
+def _train(
+    grid: Grid,
+    settings: Settings,
+    folder: RunFolder,
+    roll: Roll,
+    state: Checkpoint,
+    weights: Weights | None,
+    dataset: Dataset,
+    started: float,
+) -> RunResult:
+    if state.rounds:
+        log.info("Resuming after round %d", state.rounds)
+    folder.keep_rounds(max(state.rounds - 1, 0))
+    device = devices.select_devices(settings.device)[0]
+    with devices.explained_memory_errors(), ExitStack() as stack:
+        blueprint, dataset = as_trained(
+            settings.model, dataset.with_channels(state.shape[2]), device
+        )
+        arrays = to_record(
+            initial_weights(blueprint, settings.seed) if weights is None else weights
+        )
+        shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
+        if settings.tensorboard:
+            shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
+        network = Network(blueprint, device)
+        recorder = Recorder(folder, state, dataset, network, shows, started)
+        strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy())
+        weights = from_record(strategy.start(grid, arrays).arrays)
+        if fault := recorder.collapse(settings):
+            # The checkpoint keeps the weights. Resuming would not help, so is not offered.
+            (folder.path / MODEL).unlink(missing_ok=True)
+            folder.release()
+            raise TwopflError(fault)
+        kept = _deliver(grid, roll, settings, state, weights)
+        # A site may have come back too late for the model.
+        unserved = {client.name for client in roll.present.values()} - kept
+        missing = sorted({*roll.absent(), *unserved}) if settings.engine == "deployment" else []
+        if settings.dataset.source == "files":
+            # The clients are done, and their cores are free.
+            devices.prepare_thread(min(cores(), settings.workers or cores()))
+            keep_advice(folder.path, network, Site.of("all", dataset), settings)
+            devices.prepare_thread(settings.threads)
+        return recorder.finish(settings, missing, len(kept) * weights.nbytes)
+
+
+def _deliver(
+    grid: Grid, roll: Roll, settings: Settings, state: Checkpoint, weights: Weights
+) -> set[str]:
+    """Clients that a protocol deals have nothing to keep."""
+    if settings.engine != "deployment" and settings.dataset.source != "sites":
+        return set()
+    task = Task(settings=settings, round=state.rounds + 1, labels_by_class=[], keep_as=state.name)
+    return deliver(grid, roll, task, to_record(weights))
+
+
+def _as_agreed(settings: Settings, state: Checkpoint | None) -> Settings:
+    """With what the run has fixed for all its sites. A simulation's work most of that out alike."""
+    if state is None:
+        return settings
+    dataset = settings.dataset.but(format_1=state.format_1)
+    if settings.engine == "deployment" and dataset.is_own:
+        dataset = dataset.but(channels=state.shape[2], common_scale=state.common_scale)
+    return settings.but(dataset=dataset)
+
+
+def _check_unchanged(state: Checkpoint, dataset: Dataset, roll: Roll, deployed: bool) -> None:
+    """The roll has compared each client's own data."""
+    if not deployed and (gone := state.sites.keys() - {c.name for c in roll.present.values()}):
+        raise DataChanged(min(gone))
+    before = state.classes, state.shape[:2], state.fingerprint or dataset.fingerprint
+    if before != (dataset.classes, dataset.train.images.shape[:2], dataset.fingerprint):
+        raise DataChanged("the test set" if dataset.test else "the federation")
 
 
 def _load(settings: Settings) -> Dataset:
@@ -125,22 +192,18 @@ def _load(settings: Settings) -> Dataset:
     return dataset
 
 
-def _check_roll(roll: Roll, settings: Settings, dataset: Dataset, device: torch.device) -> None:
+def _check_roll(roll: Roll, dataset: Dataset, device: torch.device) -> None:
     clients = roll.known.values()
     if device.type == "cuda" and all(client.device == "cpu" for client in clients):
         log.warning(
             "This machine has a GPU, but Flower gave it to no client. "
             "Add client-resources-num-gpus=0.1 to --federation-config"
         )
+    check_scorable(dataset, (client.scored_on for client in clients))
     if dataset.test is None:
-        if not (images := sum(client.scored_on for client in clients)):
-            raise TwopflError(
-                "Nothing can score the model: there is no test set, and no site holds out a label. "
-                "Set dataset.test, raise recipe.hold_out, or label more images."
-            )
         log.info(
             "No test set: accuracy is measured on %d images that the sites keep out of training",
-            images,
+            sum(client.scored_on for client in clients),
         )
 
 
@@ -152,6 +215,8 @@ def _first_state(settings: Settings, dataset: Dataset, roll: Roll) -> Checkpoint
         classes=dataset.classes,
         shape=(height, width, channels),
         sites={},
+        fingerprint=dataset.fingerprint,
+        common_scale=common_scale(site.scale for site in roll.known.values()),
         progress=Progress(course=Course(labelled=Census(settings, roll.known.values()).labelled)),
     )
     state.sites = roll.known  # Shared, so that a site which joins late is saved too.

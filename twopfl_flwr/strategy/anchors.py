@@ -21,7 +21,7 @@ Anchors = dict[str, list[float]]
 def next_anchors(anchors: Anchors, settings: Settings, tally: Tally, labels: list[int]) -> Anchors:
     """Each round's totals stay near the last's, which allows slow corrections but no runaway."""
     shares = settings.class_shares
-    if not tally.confidence or not (settings.recipe.labelling.anchor or shares):
+    if not tally.class_totals or not (settings.recipe.labelling.anchor or shares):
         return anchors
     if not shares and not anchors:
         # A first guess at a client's class mix can all but lose a class that the model doubts.
@@ -29,8 +29,7 @@ def next_anchors(anchors: Anchors, settings: Settings, tally: Tally, labels: lis
         shares = tuple(estimate_shares(totals, np.array(labels)))
     before = np.sum(list(anchors.values()), 0)
     anchors = anchors | {
-        client: [float(sum(row)) for row in confidence]
-        for client, confidence in tally.confidence.items()
+        client: list(map(float, totals)) for client, totals in tally.class_totals.items()
     }
     table = np.array(list(anchors.values()))
     if shares := shares or upheld_totals(table.sum(0), before, labels):

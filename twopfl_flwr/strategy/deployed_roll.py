@@ -29,6 +29,7 @@ _MAX_ATTEMPTS = 5
 _REASONS: dict[int, str] = {
     Failure.DATA: "it cannot use its data or its disk; its own log says why",
     Failure.DEVICE: "its GPU is missing or out of memory",
+    Failure.CHANGED: "its data has changed since the run began; restore it, or start a new run",
     Failure.UNEXPECTED: "it failed; its own log says why",
     ErrorCode.CLIENT_APP_CRASHED: (
         "its worker was killed, most likely for lack of memory; "
@@ -46,7 +47,9 @@ class DeployedRoll(Roll):
         known: dict[str, Profile],
         classes: int,
         register: Register,
+        finished: bool,
     ) -> None:
+        """A `finished` run only delivers its model: to whoever is here, whatever data they hold."""
         super().__init__(grid, settings, known)
         self._classes, self._register = classes, register
         self._names: dict[int, str] = {}
@@ -54,7 +57,7 @@ class DeployedRoll(Roll):
         self._retry_at: dict[int, float] = {}
         self._excuses: dict[str, str] = {}
         self._other_classes: dict[int, int] = {}
-        self._begun = False
+        self._finished = self._begun = finished
         self._attempts = 0  # At the current round.
         self._failures: dict[str, str] = {}
         self._refreshed = self._reminded = -math.inf
@@ -209,9 +212,10 @@ class DeployedRoll(Roll):
             self._strike_off(node, "its answer is malformed")
         elif any(other.name == client.name for other in self.present.values()):
             self._strike_off(node, "another site has its name")
+        elif self._has_changed(client) and not self._finished:
+            # It would be scored on other images than before, or on some that it has trained on.
+            self._strike_off(node, _REASONS[Failure.CHANGED])
         else:
-            if self._has_changed(client):
-                log.warning("The data of %s has changed since the run began", client.name)
             log.info("%s joined: Type %s", client.name, client.type)
             self._excuses.pop(client.name, None)
             self._enrol({node: client})

@@ -8,6 +8,7 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
+from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.messages import Failure, Profile, Request
 from twopfl_flwr.strategy.exchange import POLL_SECONDS, TIMED_OUT, exchange
@@ -84,18 +85,15 @@ class Roll:
             if not client.federation_size:
                 raise TwopflError("These nodes are deployed sites. Set engine=deployment.")
             if self._has_changed(client):
-                raise TwopflError(
-                    f"The data of {client.name} has changed since the run began. "
-                    "Restore it, or start a new run in another out=."
-                )
+                raise DataChanged(client.name)
         self._enrol(answers)
 
     def _has_changed(self, client: Profile) -> bool:
         before = self.known.get(client.name, client)
-        return (before.labels_by_class, before.unlabelled) != (
-            client.labels_by_class,
-            client.unlabelled,
-        )
+        if before.fingerprint is not None:
+            return before.fingerprint != client.fingerprint
+        counts = {"labels_by_class", "unlabelled", "held_out"}  # All that format 1 recorded.
+        return before.model_dump(include=counts) != client.model_dump(include=counts)
 
     def _enrol(self, answers: Roster) -> None:
         self.known |= {client.name: client for client in answers.values()}

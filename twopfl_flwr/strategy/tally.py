@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Contests, Histogram, Report, Scores
+from twopfl_flwr.messages import CONFIDENCE_BINS, Acceptance, Contests, Report, Scores
 from twopfl_flwr.stopwatch import Stopwatch
 
 
@@ -36,7 +36,8 @@ class Tally:
     def __init__(self, classes: int) -> None:
         self.pseudo_labels, self.survey = Accepted(), Accepted()
         self.held_out = self.held_out_correct = 0
-        self.true_labels = self.clients_trained = self.images_trained = self.bytes = 0
+        self.true_labels = self.clients_trained = self.images_trained = 0
+        self.uploads = self.bytes = 0  # Of weights. The bytes include those sent to the clients.
         self.unlabelled_confidence = np.zeros((classes, CONFIDENCE_BINS), np.int64)
         self.held_out_confidence = np.zeros_like(self.unlabelled_confidence)
         self.correct_confidence = np.zeros_like(self.unlabelled_confidence)
@@ -45,10 +46,11 @@ class Tally:
         self.in_balance: set[str] = set()
         self.contests: list[Contests] = []
         self.clock = Stopwatch()
-        # These three are by client.
-        self.confidence: dict[str, Histogram] = {}
+        # These are by client.
+        self.class_totals: dict[str, list[int]] = {}  # Of its pseudo-labels.
         self.test: dict[str, Scores] = {}
         self.val: dict[str, Scores] = {}
+        self.fit: dict[str, Scores] = {}
 
     def add(self, client: str, report: Report) -> None:
         self.pseudo_labels.add(report.pseudo_labels)
@@ -60,7 +62,7 @@ class Tally:
             self.images_trained += report.update.images_trained
         if report.confidence:
             self.unlabelled_confidence += report.confidence
-            self.confidence[client] = report.confidence
+            self.class_totals[client] = list(map(sum, report.confidence))
         if report.predicted:
             self.predicted += report.predicted
         if report.contests:
@@ -72,6 +74,8 @@ class Tally:
             self.test[client] = report.test
         if report.val:
             self.val[client] = report.val
+        if report.fit:
+            self.fit[client] = report.fit
         if report.validation:
             self.held_out += report.validation.images
             self.held_out_correct += report.validation.correct

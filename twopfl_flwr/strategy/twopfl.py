@@ -38,10 +38,9 @@ class TwoPFL(Strategy):
         progress: Progress,
         observer: Observer,
         anatomy: Anatomy,
-        run_name: str,
     ) -> None:
         self._settings, self._roll, self._progress = settings, roll, progress
-        self._observer, self._anatomy, self._run_name = observer, anatomy, run_name
+        self._observer, self._anatomy = observer, anatomy
         self._census = Census(settings, roll.known.values())
         self._classes = len(self._census.labels_by_class)
         self._steering = Steering(settings, self._classes, progress.course)
@@ -81,11 +80,6 @@ class TwoPFL(Strategy):
         self._roll.gather()
         self._exchange(grid, number, arrays)
         return Result(arrays=arrays)
-
-    @property
-    def missing(self) -> list[str]:
-        """Sites that were absent from the last exchange, or whose answer did not count."""
-        return sorted(self._unanswered)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -128,11 +122,11 @@ class TwoPFL(Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        """The closing exchange, which leaves the final model with every client."""
+        """The closing exchange, in which every client scores the final model."""
         self._roll.await_quorum(self._census.types)
         self._phi, self._survey = self._steering.begin(server_round)
         score = "accuracy" if self._observer.has_test_set else "all"
-        task = self._task(server_round).but(score=score, keep_as=self._run_name)
+        task = self._task(server_round).but(score=score, closing=True)
         return self._messages(arrays, dict.fromkeys(self._roll.present, task))
 
     def aggregate_train(
@@ -153,6 +147,7 @@ class TwoPFL(Strategy):
         """Send a round until enough clients have answered it, and return their average."""
         closing, unreported = number > len(self._steering.plan), self._progress.last_round
         configure = self.configure_evaluate if closing else self.configure_train
+        transfers = 0
         while True:
             messages = configure(number, arrays, ConfigRecord(), grid)
             there = {client.name for client in self._roll.present.values()}
@@ -161,9 +156,11 @@ class TwoPFL(Strategy):
                 self._observer.round_ended(unreported, from_record(arrays))
                 unreported = None
             average, _ = self.aggregate_train(number, replies)
+            transfers += len(messages) + self._tally.uploads
             labels_lost = not closing and not self._tally.true_labels
             if self._roll.round_stands(number, len(there - self._unanswered), labels_lost):
                 break
+        self._tally.bytes = transfers * self._anatomy.variances.size * np.float32().nbytes
         ended = self._steering.follows_phase(number)
         self._observer.exchange_ended(
             self._tally, self._phase_record(number - 1) if ended else None
@@ -190,6 +187,7 @@ class TwoPFL(Strategy):
             if reply.has_error():
                 self._roll.failed(node, reply)
                 continue
+            self._tally.uploads += "weights" in reply.content
             try:
                 report, weights = vet(reply.content, task, client, self._anatomy.variances)
             except Unsound as reason:
@@ -198,7 +196,6 @@ class TwoPFL(Strategy):
             self._unanswered.discard(client.name)
             self._tally.add(client.name, report)
             if report.update and weights is not None:
-                self._tally.bytes += 2 * weights.nbytes
                 yield client, report.update, weights
 
     def _task(self, number: int) -> Task:
@@ -213,6 +210,7 @@ class TwoPFL(Strategy):
         )
 
     def _fitted(self, task: Task, client: Profile) -> Task:
+        task = task.but(fingerprint=client.fingerprint)
         if client.type in self._census.types:
             return task.but(
                 anchor=self._progress.anchors.get(client.name),
@@ -251,7 +249,7 @@ class TwoPFL(Strategy):
             pseudo_label_ratio=tally.pseudo_labels.ratio if phi else None,
             pseudo_label_accuracy=tally.pseudo_labels.accuracy,
             clients=tally.clients_trained,
-            missing=self.missing,
+            missing=sorted(self._unanswered),
             images_trained=tally.images_trained,
             bytes=tally.bytes,
             seconds=seconds,

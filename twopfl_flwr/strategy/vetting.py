@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from twopfl_flwr.messages import (
     BALANCE_UNITS,
     CONFIDENCE_BINS,
+    FIT_SAMPLE,
     LARGEST_LEAD,
     Profile,
     Report,
@@ -35,7 +36,7 @@ def vet(
     except Exception as error:  # Whatever a reply holds, it must not end the run.
         raise Unsound("its reply is malformed") from error
     if not possible:
-        raise Unsound("its counts are impossible, or its data has changed")
+        raise Unsound("its counts are impossible")
     if weights is not None:
         if weights.shape != variances.shape or weights.dtype != np.float32:
             raise Unsound("its weights have the wrong shape or type")
@@ -84,17 +85,22 @@ def _counts_are_possible(report: Report, task: Task, client: Profile) -> bool:
         ]
     for scores, images in ((report.test, client.scored_on), (report.val, client.validated_on)):
         checks.append(scores is None or _scores_are_possible(scores, classes, images))
+    if report.fit:
+        sample = sum(images for *_, images in report.fit.confusion)
+        checks += [task.closing, sample <= min(FIT_SAMPLE, client.labelled)]
+        checks.append(_scores_are_possible(report.fit, classes, sample))
     checks.append(report.test is None or (report.test.detail is None) == (task.score != "all"))
     return all(checks)
 
 
 def _scores_are_possible(scores: Scores, classes: int, images: int) -> bool:
-    if not images or not _is_table(scores.confusion, (classes, classes), images):
+    rows = np.array(scores.confusion).reshape(-1, 3)
+    if not images or rows[:, 2].sum() != images or rows[:, :2].max() >= classes:
         return False
     if not (detail := scores.detail):
         return True
-    steps = np.array([detail.images, detail.correct, detail.promised])
-    members = np.sum(scores.confusion, 1)
+    steps = np.array([detail.images, detail.correct, np.divide(detail.percents, 100)])
+    members = np.bincount(rows[:, 0], rows[:, 2], classes).astype(int)
     return bool(
         steps.shape == (3, CALIBRATION_BINS)
         and sum(detail.images) == images

@@ -1,0 +1,231 @@
+"""Label sheets: which of a table's columns give the file, the label and the patient."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
+from twopfl_flwr.data.matching import Matcher
+from twopfl_flwr.data.sheets import HEADER_ROWS, LIST_COLUMNS, Table, as_written, read_tables
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.names import identity, words
+
+LIST_NAME = "label-next"
+_PATIENT = re.compile(r"(patient|subject|participant)(id|no|number|name)?|group")
+_PART_OF_PATIENT = re.compile(r"(case|lesion|study)id")
+_LIKELY_LABEL = re.compile(r"label|class|diagnos|^dx$|finding|target|categor|grade|level")
+_SAMPLE = 2000  # Rows that are enough to tell the columns apart.
+
+
+@dataclass(frozen=True)
+class Row:
+    number: int
+    file: str
+    label: str
+    patients: dict[str, str]  # By column, as `plain` has it.
+    split: str
+    suggestion: str
+
+
+@dataclass(frozen=True)
+class Sheet:
+    rows: list[Row]
+    is_list: bool  # A list of images to label next, under whatever name.
+    label_columns: list[str]
+    guessed_column: str | None  # The one for files, if only its values showed that.
+
+
+def plain(column: str) -> str:
+    return "".join(words(column)) or column.strip()
+
+
+def patient_kind(column: str) -> str:
+    """Patients' numbers match in any sheet and in DICOM files; lesions' and the like do not."""
+    return column if _PART_OF_PATIENT.fullmatch(column) else ""
+
+
+class SheetReader:
+    def __init__(self, root: Path, name: str, declared: Declaration, matcher: Matcher) -> None:
+        self._path, self._name, self._declared, self._matcher = root / name, name, declared, matcher
+        self._folder = posixpath.dirname(name)
+        self._stated = [plain(column) for column in declared.label_column or () if column]
+
+    def read(self) -> Sheet | None:
+        """None if it has nothing to do with the images."""
+        tables = read_tables(self._path, _is_usual_header, self._names_image, self._label_header)
+        headed = [(table, at) for table in tables if (at := self._header_row(table)) is not None]
+        if not headed:
+            for table in tables:
+                if sheet := self._without_label_column(table):
+                    return sheet
+            return None
+        sheets = [sheet for table, at in headed if (sheet := self._sheet(table, at))]
+        if len(sheets) > 1:
+            raise TwopflError("has file and label columns on several tabs. Keep one such tab.")
+        if not sheets:
+            raise Ambiguity(
+                f"{self._name} has a label column, but none called file, and none that names "
+                "these images. Rename the images' column, unless it is about something else.",
+                ignore=[literal(self._name)],
+            )
+        return sheets[0]
+
+    def _names_image(self, cells: Sequence[str]) -> bool:
+        return any(map(self._images, cells))
+
+    def _label_header(self, cells: Sequence[str]) -> bool:
+        return bool(self._label_columns(list(map(plain, cells))))
+
+    def _images(self, cell: str) -> list[int]:
+        return self._matcher.candidates(self._folder, cell.strip())
+
+    def _label_columns(self, header: Sequence[str]) -> list[str]:
+        if self._stated and set(self._stated) <= set(header):
+            return self._stated
+        return ["label"] if "label" in header else []
+
+    def _header_row(self, table: Table) -> int | None:
+        headers = [list(map(plain, cells)) for cells in table[:HEADER_ROWS]]
+        found = [
+            number
+            for number, header in enumerate(headers)
+            if self._label_columns(header) and len(list(filter(None, header))) > 1
+        ]
+        return min(found, key=lambda number: "file" not in headers[number], default=None)
+
+    def _file_column(self, header: Sequence[str], body: Table) -> int | None:
+        for name in (plain(self._declared.file_column or "file"), "file"):
+            if name in header:
+                return header.index(name)
+        named: list[set[int]] = [set() for _ in header]
+        for cells in body[:_SAMPLE]:
+            for images, cell in zip(named, cells, strict=False):
+                images.update(self._images(cell)[:1])
+        counts = [len(images) for images in named]
+        if not (most := max(counts, default=0)):
+            return None
+        # Row numbers name images that are numbered too, so the header decides between such columns.
+        rivals = [column for column, count in enumerate(counts) if count > 0.9 * most]
+        likely = [c for c in rivals if re.search("file|path|im(a?g)|id$", header[c])] or rivals
+        if len(likely) > 1 and not self._agree(likely, body[:_SAMPLE]):
+            names = [header[column] for column in likely]
+            raise Ambiguity(
+                f"In {self._name}, each of {listing(names)} could name the images; perhaps the "
+                "first does.",
+                file_column=names[0],
+            )
+        return min(likely, key=lambda c: sum(len(self._images(r[c])) for r in body[:9] if r[c:]))
+
+    def _agree(self, columns: Sequence[int], body: Table) -> bool:
+        """As a name and a path do."""
+        rows = ([set(self._images(row[c])) for c in columns] for row in body if row[columns[-1] :])
+        return all(set.intersection(*row) for row in rows if all(row))
+
+    def _patient_columns(self, header: Sequence[str]) -> list[str]:
+        if self._declared.patient_column is not None:
+            return [name for name in map(plain, self._declared.patient_column) if name in header]
+        return [c for c in header if _PATIENT.fullmatch(c) or _PART_OF_PATIENT.fullmatch(c)]
+
+    def _sheet(self, table: Table, at: int) -> Sheet | None:
+        header = list(map(plain, table[at]))
+        if (file := self._file_column(header, table[at + 1 :])) is None:
+            return None
+        if "confidence" in header or "submission" in words(self._name):
+            raise Ambiguity(
+                f"{self._name} looks like a model's guesses, by its name or its confidence column. "
+                "If they are true labels, rename that. More likely it should be left out.",
+                ignore=[literal(self._name)],
+            )
+        labels, patients = self._label_columns(header), self._patient_columns(header)
+        wanted = filter(None, [header[file], *labels, *patients, "split"])
+        if doubled := [name for name in wanted if header.count(name) > 1]:
+            raise TwopflError(f"row {at + 1} has two {doubled[0]} columns. Keep one.")
+        spellings = {name: table[at][header.index(name)].strip() for name in labels}
+        rows = []
+        for number, cells in enumerate(table[at + 1 :], at + 2):
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise TwopflError(
+                    f"row {number} has more cells than the header. Put quotes around a name that "
+                    "holds the separator."
+                )
+            cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
+            if plain(cells[file]) == header[file] != "":
+                continue  # The header again, as where two sheets were joined.
+            named = dict(zip(header, cells, strict=False))
+            label = _label(number, {spellings[name]: named[name] for name in labels})
+            if cells[file] or label:
+                own = {name: named[name] for name in patients if name and named[name]}
+                suggestion = as_written(named.get(LIST_COLUMNS[-1], ""))
+                rows.append(
+                    Row(number, cells[file], label, own, named.get("split", ""), suggestion)
+                )
+        is_list = LIST_COLUMNS[-1] in header or self._path.name.lower().startswith(LIST_NAME)
+        is_known = header[file] in ("file", plain(self._declared.file_column or "file"))
+        return Sheet(rows, is_list, labels, None if is_known else table[at][file].strip())
+
+    def _without_label_column(self, table: Table) -> Sheet | None:
+        naming = [n for n, cells in enumerate(table[:_SAMPLE]) if self._names_image(cells)]
+        # A lone number in a table about something else may happen to be an image's name.
+        if not naming or (len(naming) == 1 and all(map(_is_number, self._names(table[naming[0]])))):
+            return None
+        width = len(list(filter(str.strip, table[naming[0]])))
+        above = (n for n in range(naming[0]) if len(list(filter(str.strip, table[n]))) >= width - 1)
+        at = max(above, key=lambda n: (len(list(filter(str.strip, table[n]))), -n), default=None)
+        if at is None or not any(table[at]):
+            raise Ambiguity(
+                f"{self._name} names images, but has no header row. Add one, such as file,label, "
+                "unless it holds no labels.",
+                ignore=[literal(self._name)],
+            )
+        if self._declared.label_column is not None and not self._stated:
+            return self._sheet(table, at)
+        header = [cell.strip() for cell in table[at]]
+        cause = f"{self._name} names images, but its header ({listing(header)}) has no "
+        cause += f"{listing(self._declared.label_column or ['label'])} column."
+        if not self._stated:
+            if guess := self._likely_labels(header, table[at + 1 : at + _SAMPLE]):
+                raise Ambiguity(f"{cause} The labels may be in {guess!r}.", label_column=guess)
+            if self._patient_columns(list(map(plain, header))):
+                raise Ambiguity(f"{cause} It may give only the patients.", label_column="")
+        raise Ambiguity(f"{cause} It may hold no labels.", ignore=[literal(self._name)])
+
+    def _names(self, cells: Sequence[str]) -> list[str]:
+        return [cell for cell in cells if self._images(cell)]
+
+    def _likely_labels(self, header: Sequence[str], body: Table) -> str | list[str] | None:
+        names = list(map(plain, header))
+        taken = {"", "split", *self._patient_columns(names)}
+        file = self._file_column(names, body)
+        rows = [row for row in body if len(row) >= len(header) and any(row)]
+        columns = {
+            header[at]: [identity(row[at]) for row in rows]
+            for at, name in enumerate(names)
+            if name not in taken and at != file
+        }
+        flags = [name for name, values in columns.items() if set(values) <= {"0", "1", ""}]
+        ticks = {row.count("1") for row in zip(*(columns[name] for name in flags), strict=True)}
+        if len(flags) > 1 and ticks - {0} == {1}:
+            return flags
+        repeating = [name for name, values in columns.items() if len(set(values)) < len(values)]
+        likely = [name for name in columns if _LIKELY_LABEL.search(plain(name))]
+        return next(iter(likely + repeating), None)
+
+
+def _is_usual_header(cells: Sequence[str]) -> bool:
+    return {"file", "label"} <= set(map(plain, cells))
+
+
+def _is_number(cell: str) -> bool:
+    return identity(cell).isdecimal()
+
+
+def _label(number: int, cells: dict[str, str]) -> str:
+    """The one cell or, of a cell for each class, the class that has a 1."""
+    if len(cells) == 1:
+        return as_written(*cells.values())
+    flags = {name: identity(cell) for name, cell in cells.items()}
+    if set(flags.values()) - {"0", "1", ""}:
+        raise TwopflError(f"row {number} has more than 0 and 1 in its class columns. Use those.")
+    return "|".join(name for name, flag in flags.items() if flag == "1")

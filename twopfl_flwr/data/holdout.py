@@ -1,0 +1,52 @@
+"""The labels that a client keeps out of training."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers, Labelled, rank_in_class
+from twopfl_flwr.errors import TwopflError
+
+_MAX_HELD_OUT = 250
+NO_PATIENTS = (
+    "If patient IDs are placeholders, write dicom_patient_id = false or patient_column = '' in "
+    "twopfl.toml."
+)
+
+
+def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
+    """Positions of whole groups, spread evenly over the classes, but never a class's only one.
+
+    With them comes the number that were passed over, as another site trains on their copies.
+    """
+    first = train.before_requests()
+    positions = np.flatnonzero(first.labels != UNLABELLED)
+    labels, (members, group_labels) = first.labels[positions], first[positions].grouping()
+    # By content, the last group of each class stays. By position, the first.
+    order = np.arange(len(labels)) if train.keys is None else np.argsort(-members)
+    spare = np.setdiff1d(members, members[order][rank_in_class(labels[order]) == 0])
+    by_class = spare[np.argsort(group_labels[spare], kind="stable")]
+    wanted = min(share * len(labels), _MAX_HELD_OUT) * len(group_labels) / max(len(labels), 1)
+    count = min(round(wanted), len(spare))
+    chosen = by_class[(2 * np.arange(count) + 1) * len(spare) // (2 * max(count, 1))]
+    if train.keys is not None and count:
+        # As many of each class, but the first ones, which stay first when others come or go.
+        classes = group_labels[by_class]
+        quota = np.bincount(group_labels[chosen], minlength=classes[-1] + 1)
+        chosen = by_class[rank_in_class(classes) < quota[classes]]
+    picked = positions[np.isin(members, chosen)]
+    new = picked if train.repeated is None else picked[~train.repeated[picked]]
+    return new, len(picked) - len(new)
+
+
+def exam(data: Dataset, share: float) -> Labelled:
+    """What scores a model at a site: its test split, or else labels held out for good."""
+    return data.train[held_out(data.train, share)[0]] if data.test is None else data.test
+
+
+def check_scorable(server: Dataset, exam_sizes: Iterable[int]) -> None:
+    if server.test is None and not any(exam_sizes):
+        raise TwopflError(
+            "Nothing can score the model: there is no test set, and no site holds out a label. "
+            f"Set dataset.test, raise recipe.hold_out, or label more images. {NO_PATIENTS}"
+        )

@@ -1,0 +1,95 @@
+"""Finds the image that a sheet's cell names."""
+
+import posixpath
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+
+from twopfl_flwr.data.decode import SUFFIXES
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.names import identity
+
+
+class Matcher:
+    """A name may lack its extension or its leading folders, or have more of those."""
+
+    def __init__(self, root: Path, files: Sequence[str], splits: Sequence[str]) -> None:
+        self._root, self._files, self._splits = root.absolute().as_posix(), files, splits
+        self._positions = {file: position for position, file in enumerate(files)}
+        self._scopes: dict[str, str] = {}
+
+    def locate(self, folder: str, written: str, split: str | None) -> int:
+        """`folder` is the sheet's. Of several images, one in `split` is taken."""
+        if not written:
+            raise TwopflError("it has a label but no file. Fill in the file, or delete the row.")
+        found = self.candidates(folder, written)
+        if len(found) > 1:
+            found = [position for position in found if self._splits[position] == split] or found
+        if len(found) > 1:
+            options = listing(self._files[position] for position in found)
+            raise TwopflError(f"{written} could be any of {options}. Write its whole path.")
+        if not found:
+            if self._is_outside(self._joined(folder, written)):
+                raise TwopflError(f"{written} is outside the folder. Give its path from the sheet.")
+            raise TwopflError(f"there is no image {written}. Give its path from the sheet.")
+        return found[0]
+
+    def candidates(self, folder: str, written: str) -> list[int]:
+        path = self._joined(folder, written)
+        if path in self._positions:
+            return [self._positions[path]]
+        if not written or self._is_outside(path):
+            return []
+        if whole := self._by_ending.get(("", *_parts(path))):
+            return whole
+        parts = _parts(posixpath.normpath(written.replace("\\", "/")))
+        if found := self._by_ending.get(parts):
+            if not (scope := self.scope(folder)):
+                return found
+            return [position for position in found if self._files[position].startswith(scope)]
+        # Paths may start at a folder above this one.
+        for start in range(1, len(parts)):
+            if parts[start - 1] in self._tops:
+                break
+            if found := self._by_ending.get(("", *parts[start:])):
+                return found
+        return []
+
+    def scope(self, folder: str) -> str:
+        """The prefix of the images that a sheet in `folder` speaks for: all, if none is there."""
+        if folder not in self._scopes:
+            holds_images = any(file.startswith(f"{folder}/") for file in self._files)
+            self._scopes[folder] = f"{folder}/" if holds_images else ""
+        return self._scopes[folder]
+
+    def _joined(self, folder: str, written: str) -> str:
+        path = posixpath.normpath(posixpath.join(folder, written.replace("\\", "/")))
+        return path.removeprefix(f"{self._root}/")
+
+    def _is_outside(self, path: str) -> bool:
+        on_a_drive = ":" in path and PureWindowsPath(path).is_absolute()
+        return path.startswith(("../", "/")) or on_a_drive
+
+    @cached_property
+    def _tops(self) -> set[str]:
+        return set(map(identity, {file.partition("/")[0] for file in self._files}))
+
+    @cached_property
+    def _by_ending(self) -> dict[tuple[str, ...], list[int]]:
+        """By every ending of each path. A whole path also stands under a leading blank."""
+        positions = defaultdict(list)
+        folders = {f: _parts(f) for f in {file.rpartition("/")[0] for file in self._files} if f}
+        for position, file in enumerate(self._files):
+            folder, _, name = file.rpartition("/")
+            stem, _, suffix = name.rpartition(".")
+            above = ("", *folders.get(folder, ()))
+            for last in map(identity, [name, stem] if suffix.lower() in SUFFIXES else [name]):
+                for start in range(len(above) + 1):
+                    positions[*above[start:], last].append(position)
+        return dict(positions)
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """Windows ignores letter case, macOS stores an accent apart, and a spreadsheet drops zeros."""
+    return tuple(map(identity, path.split("/")))

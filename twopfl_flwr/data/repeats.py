@@ -1,0 +1,117 @@
+"""Keeps copies of an image, and the images of a patient, off both sides of a split."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twopfl_flwr.data.images import Dataset, Integers, Labelled, split_every
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.names import as_number
+
+
+class DataChanged(TwopflError):
+    def __init__(self, owner: str) -> None:
+        super().__init__(
+            f"The data of {owner} has changed since the run began. "
+            "Restore it, or start a new run in another out=."
+        )
+
+
+def prepared(data: Dataset, format_1: bool) -> Dataset:
+    """With groups and a fingerprint, and without the test images that training has.
+
+    A run begun in format 1 keeps to its splits, or it would be scored on what it has trained on.
+    """
+    splits = {}
+    for name, part in data.splits.items():
+        patients = np.empty((len(part), 0), np.int64) if part.links is None else part.links[:, 1:]
+        splits[name] = replace(part, links=np.column_stack([part.images.digests(), patients]))
+    scale = data.own_scale and data.own_scale.own
+    fingerprint = as_number(json.dumps([data.classes, scale, *map(_fingerprint, splits.items())]))
+    train = splits["train"]
+    splits["train"] = replace(
+        train,
+        groups=_groups(_links(train)[:, int(format_1) :]),
+        keys=None if format_1 else train.keys,
+    )
+    return without_repeats(replace(data.with_splits(splits), fingerprint=fingerprint))
+
+
+def joint_fingerprint(server: Dataset, sites: Mapping[str, int | None]) -> str:
+    return f"{as_number(json.dumps([server.fingerprint, sorted(sites.items())])):016x}"
+
+
+def without_repeats(data: Dataset, elsewhere: Integers | None = None) -> Dataset:
+    """`elsewhere` holds the links of what other sites train on."""
+    seen = _links(data.train).ravel()
+    if elsewhere is not None:
+        seen = np.append(seen, elsewhere)
+        repeated = _among(_links(data.train), elsewhere)
+        data = replace(data, train=replace(data.train, repeated=repeated))
+    splits, repeats = data.splits, data.repeats
+    for name in splits.keys() - {"train"}:
+        part = splits.pop(name)
+        new = ~_among(_links(part), seen)
+        if part.repeated is not None:
+            new &= ~part.repeated
+        repeats += int(np.sum(~new))
+        if new.any():
+            splits[name] = part[np.flatnonzero(new)]
+    return replace(data.with_splits(splits), repeats=repeats)
+
+
+def across_sites(server: Dataset, sites: Sequence[Dataset]) -> tuple[Dataset, list[Dataset]]:
+    """Only copies count between sites, as each may number its patients from 1."""
+    own = [np.unique(_links(site.train)[:, 0]) for site in sites]
+    digests, holders = np.unique(np.concatenate(own), return_counts=True)
+
+    def at_others(site: Dataset, trained: Integers) -> Integers:
+        held = np.concatenate([_links(part)[:, 0] for part in site.splits.values()])
+        at = digests.searchsorted(held).clip(max=len(digests) - 1)
+        return np.asarray(held[(digests[at] == held) & (holders[at] > np.isin(held, trained))])
+
+    everything = np.concatenate([_links(site.train).ravel() for site in sites])
+    return without_repeats(server, everything), [
+        without_repeats(site, at_others(site, trained))
+        for site, trained in zip(sites, own, strict=True)
+    ]
+
+
+def with_validation(data: Dataset) -> Dataset:
+    if data.val:
+        return data
+    train, val = split_every(10, data.train)
+    return without_repeats(replace(data, train=train, val=val or None))
+
+
+def _links(part: Labelled) -> Integers:
+    assert part.links is not None
+    return part.links
+
+
+def _among(links: Integers, others: Integers) -> NDArray[np.bool_]:
+    return np.asarray((np.isin(links, others) & (links != 0)).any(1))
+
+
+def _fingerprint(split: tuple[str, Labelled]) -> tuple[str, int]:
+    """Keys stand for the pixels, which also depend on the federation's colours and scale."""
+    name, part = split
+    content = _links(part)[:, 0] if part.keys is None else part.keys
+    columns = [content, part.before_requests().labels, part.labels, _links(part)[:, 1:].sum(1)]
+    return name, as_number(np.stack(columns).data)
+
+
+def _groups(links: Integers) -> Integers | None:
+    """The images that links connect, numbered as their first. None if each is alone."""
+    rows, columns = links.nonzero()
+    numbers, firsts, which = np.unique(links[rows, columns], return_index=True, return_inverse=True)
+    if len(numbers) == len(rows):
+        return None
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(rows)), (rows, rows[firsts][which])), (len(links),) * 2)
+    _, components = csgraph.connected_components(graph, directed=False)
+    return np.asarray(np.unique(components, return_index=True)[1][components], np.int64)

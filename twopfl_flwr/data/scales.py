@@ -1,0 +1,141 @@
+"""How the stored values of deep images, which have more than 8 bits, become greys."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from twopfl_flwr.config.schema import Frozen, Scale
+
+_STRAY_PIXELS = 0.005  # At each end of an image's values, such as hot or dead ones.
+_STRAY_IMAGES = 0.01
+_BURNT_IN = 65_535  # Text in an image is pure white, whatever the depth of the rest.
+# Scales that differ by two bits or more are taken to be in different units.
+_OTHER_UNITS = 3.9
+
+
+@dataclass(frozen=True)
+class Raster:
+    """An image's values, before they are 8-bit."""
+
+    values: NDArray[Any]  # Height, width and, if it is in colour, three channels.
+    scale: Scale | None = None  # Where the file itself says what is black and white.
+    inverted: bool = False
+    padding: NDArray[np.bool_] | None = None
+    opacity: NDArray[np.uint8] | None = None
+    # A DICOM file's values before rescaling, and their bits. Only format 1 scaled by these.
+    stored: tuple[NDArray[Any], int] | None = None
+
+    def extent(self) -> Scale:
+        """Its lowest and highest values, but for stray ones."""
+        shown = np.ones(self.values.shape[:2], bool) if self.padding is None else ~self.padding
+        if self.opacity is not None:
+            shown &= self.opacity > 0
+        step = max(1, min(shown.shape) // 256)
+        values = self.values[::step, ::step][shown[::step, ::step]].ravel()
+        if (content := values[values != _BURNT_IN]).size > values.size / 2:
+            values = content
+        if not values.size:
+            return 0, 0
+        stray = int(_STRAY_PIXELS * values.size)
+        low, high = np.partition(values, [stray, -1 - stray])[[stray, -1 - stray]]
+        return float(low), float(high)
+
+    def as_bytes(self, scale: Scale | None) -> NDArray[np.uint8]:
+        """Without any scale, each image gets one of its own, as in format 1."""
+        values, scale = self.values, self.scale or scale
+        if not scale:
+            values, bits = self.stored or (values, 16)
+            scale = _format_1_scale(values, bits)
+        black, white = scale
+        greys = (values.astype(np.float32) - black) * (255 / max(white - black, 1e-12))
+        pixels = np.asarray(np.rint(greys.clip(0, 255)), np.uint8)
+        if self.inverted:
+            pixels = 255 - pixels
+        if self.padding is not None:
+            pixels[self.padding] = 0
+        return pixels
+
+
+class SiteScale(Frozen):
+    """The scale that suits one site's images, or that the site has stated."""
+
+    own: Scale
+    stated: bool
+
+    def under(self, common: Scale | None) -> Scale:
+        """Sites share a scale where they can, or a site's class mix would alter its look."""
+        if self.stated or not common:
+            return self.own
+        ratio = _width(self.own) / _width(common)
+        return common if 1 / _OTHER_UNITS < ratio < _OTHER_UNITS else self.own
+
+
+class ModelScales(Frozen):
+    """What a model carries, so that it scales new images as it did its training images."""
+
+    shared: Scale | None = None
+    by_site: dict[str, Scale] = Field(default={})  # In its place, where sites differ.
+    per_image: bool = False  # As in format 1.
+
+    @classmethod
+    def of(cls, by_site: dict[str, Scale]) -> Self:
+        differ = len(set(by_site.values())) > 1
+        return cls(by_site=by_site) if differ else cls(shared=next(iter(by_site.values()), None))
+
+
+def common_scale(sites: Iterable[SiteScale | None]) -> Scale | None:
+    scales = [site.own for site in sites if site and not site.stated]
+    return (min(s[0] for s in scales), max(s[1] for s in scales)) if scales else None
+
+
+def fit(extents: NDArray[np.float64]) -> Scale | None:
+    """From rows of each image's extent. It ends at whole bits, so that few files move it."""
+    if not len(extents := extents[~np.isnan(extents[:, 0])]):
+        return None
+    low = np.quantile(extents[:, 0], _STRAY_IMAGES, method="lower")
+    high = np.quantile(extents[:, 1], 1 - _STRAY_IMAGES, method="higher")
+    black, white = -_power_of_two(-low), _power_of_two(high)
+    return black + 0.0, white - (white >= 256) if white or black else 1.0
+
+
+def beyond(extents: NDArray[np.float64], scale: Scale) -> NDArray[np.bool_]:
+    """Which images are so far off the scale that they must be in other units."""
+    reach = np.maximum(extents[:, 1] - scale[0], scale[1] - extents[:, 0])
+    return np.asarray(reach > _OTHER_UNITS * _width(scale))
+
+
+def faint(extents: NDArray[np.float64], scale: Scale) -> NDArray[np.bool_]:
+    """Which images the scale leaves with 16 greys or fewer above black."""
+    return np.asarray(extents[:, 1] - scale[0] <= _width(scale) / 16)
+
+
+def span(scale: Scale) -> str:
+    return f"{scale[0]:g} to {scale[1]:g}"
+
+
+def _width(scale: Scale) -> float:
+    return scale[1] - scale[0]
+
+
+def _power_of_two(value: float) -> float:
+    """The next one up. A value that overshoots one by a hundredth does not double the scale."""
+    return 2.0 ** math.ceil(math.log2(value / 1.01)) if value > 0 else 0.0
+
+
+def _format_1_scale(values: NDArray[Any], bits: int) -> Scale:
+    """Models and runs in format 1 were trained on this, so it stays their preprocessing."""
+    low, high = float(values.min()), float(values.max())
+    if low < 0 or high > 65_535:
+        return low, high
+    if values.dtype.kind == "f" and high < 128:
+        return 0, max(high, 1)
+    if bits < 16:
+        return 0, 2**bits - 1
+    high = float(values.max(initial=0, where=values < _BURNT_IN)) or high
+    depths = {256: 255, 819: 1023, 4096: 4095, 13_107: 16_383, 65_535: 65_535}
+    return 0, next(white for top, white in depths.items() if high <= top)

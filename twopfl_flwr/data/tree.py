@@ -1,0 +1,276 @@
+"""What the names of folders and files say: each image's split and class.
+
+One level of folders gives the classes. A layout that could mean something else is not guessed at,
+but stops with the settings that would settle it.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
+from twopfl_flwr.errors import listing
+from twopfl_flwr.names import distinct, identity, words
+
+SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_NO_LABEL = {"unlabelled", "unlabeled", "nolabel", "nolabels"}
+_FILLER = {"set", "data", "dataset", "images"}  # As in test_set, or a folder called images.
+_PATIENT = re.compile(r"(patient|pat|pt|subject|sub|participant|case)(id)?\d")
+_BATCH = re.compile(
+    r"(batch|part|chunk|shard|fold|folder|export|upload|scans?|study|series|session|visit|)\d"
+)
+_MASK = re.compile(r"(?<![a-z])(masks?|seg|segmentations?|gt|ground.?truth)(?![a-z])", re.I)
+_NAME_THEN_NUMBER = "^([^0-9]+?)[-_. (]*[0-9]"
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a folder's path says of the images in it."""
+
+    split: str | None
+    levels: dict[int, str]  # The folders that could be classes, by depth, the likeliest first.
+    inside_split: bool  # As in train/cat, and not cat/train or cat.
+
+    @property
+    def label(self) -> str:
+        return next(iter(self.levels.values()), "")
+
+
+class Tree:
+    def __init__(
+        self, files: Sequence[str], declared: Declaration, patient_of: Callable[[str], str]
+    ) -> None:
+        self._declared, self._patient_of = declared, patient_of
+        self._examples = {file.rpartition("/")[0]: file for file in files}
+        paths = [folder.split("/") for folder in self._examples if folder]
+        self._parents = {name for path in paths for name in path[:-1]}
+        self._split_words: dict[str, set[str]] = defaultdict(set)
+        for name in {name for path in paths for name in path}:
+            split, rest = _split_and_rest(name)
+            self._split_words[rest].update([split] if split else [])
+        self._places: dict[str, Place] = {}
+
+    def split(self, file: str) -> str:
+        return self._place(file).split or "train"
+
+    def label(self, file: str) -> str:
+        if self._is_stated_unlabelled(file):
+            return ""
+        if pattern := self._declared.class_pattern:
+            return "" if _is_under_no_label(file) else name_part(pattern, file)
+        return self._place(file).label
+
+    def split_of(self, name: str) -> str | None:
+        """bullet_train is a class. seg_train is a split if it holds folders, or has a seg_test."""
+        split, rest = _split_and_rest(name)
+        is_split = not rest or name in self._parents or len(self._split_words[rest]) > 1
+        return split if is_split else None
+
+    def ambiguity(self, files: Sequence[str]) -> Ambiguity | None:
+        """The first doubt about the classes of these images, which no sheet speaks for."""
+        if self._declared.class_folder is not None or self._declared.class_pattern:
+            return None
+        files = [file for file in files if not self._is_stated_unlabelled(file)]
+        places = {file.rpartition("/")[0]: self._place(file) for file in files}
+        labelled = {folder: place for folder, place in places.items() if place.levels}
+        one_class = len({identity(place.label) for place in labelled.values()}) == 1
+        return (
+            _several_levels(labelled.values())
+            or (classes_in_names(files) if one_class else None)
+            or _batches(labelled)
+            or _beside_splits(places)
+        )
+
+    def _is_stated_unlabelled(self, file: str) -> bool:
+        return bool(self._declared.unlabelled) and self._declared.without_label.match_file(file)
+
+    def _place(self, file: str) -> Place:
+        if (folder := file.rpartition("/")[0]) not in self._places:
+            self._places[folder] = self._read(folder, file)
+        return self._places[folder]
+
+    def _read(self, folder: str, example: str) -> Place:
+        parts = dict(enumerate(folder.split("/") if folder else [], 1))
+        stated = self._declared.class_folder
+        splits = {d: s for d, name in parts.items() if d != stated and (s := self.split_of(name))}
+        at = min(splits, default=0)
+        if stated is not None:
+            levels = {stated: parts[stated]} if stated in parts else {}
+        else:
+            # In train/train, the second is a class of vehicle.
+            if len(splits) > 1 and identity(parts[len(parts)]) in SPLITS:
+                del splits[len(parts)]
+            levels = {d: name for d, name in parts.items() if _rest(name) and d not in splits}
+            # What lies in a patient's folder is that patient's studies and series.
+            patient = identity(self._patient_of(example)) if levels else ""
+            ends = [d for d, name in levels.items() if patient and identity(name) == patient]
+            end = min([*ends, self._declared.patient_folder or len(parts) + 1])
+            after = {d: name for d, name in levels.items() if at < d < end}
+            levels = after or {d: levels[d] for d in reversed(levels) if d < min(at, end)}
+        if _is_under_no_label(example):
+            levels = {}
+        return Place(splits.get(at), levels, 0 < at < min(levels, default=0))
+
+
+def name_part(pattern: re.Pattern[str], file: str) -> str:
+    match = pattern.search(file.rpartition("/")[2])
+    return (match and match[1]) or ""
+
+
+def means_no_label(name: str) -> bool:
+    return _rest(name) in _NO_LABEL
+
+
+def is_filler(name: str) -> bool:
+    return not _rest(name)
+
+
+def classes_in_names(files: Sequence[str]) -> Ambiguity | None:
+    pattern = re.compile(_NAME_THEN_NUMBER)
+    names = [name_part(pattern, file).strip("-_. (") for file in files]
+    counts = Counter(map(identity, filter(None, names)))
+    if len(counts) < 2 or min(counts.values()) < 2 or counts.total() < 0.9 * len(files):
+        return None
+    tops = [file.partition("/")[0] for file in files]
+    strays = sorted(set(tops) - {top for top, name in zip(tops, names, strict=True) if name})
+    return Ambiguity(
+        f"The files' names, and not their folders, seem to give the classes: "
+        f"{listing(distinct(filter(None, names)))}. Otherwise, state class_folder.",
+        class_pattern=_NAME_THEN_NUMBER,
+        **({"ignore": list(map(literal, strays))} if strays else {}),
+    )
+
+
+def extra_images(stamps: Mapping[str, str], declared: Declaration) -> dict[str, Ambiguity]:
+    """Images that seem to be others' masks or copies, each with what would leave it out."""
+    found = dict(_copied_trees(stamps)) | dict(_masks(stamps))
+    # A pattern that starts with ! says that they are wanted.
+    return {f: why for f, why in found.items() if declared.ignored.check_file(f).include is None}
+
+
+def _copied_trees(stamps: Mapping[str, str]) -> Iterator[tuple[str, Ambiguity]]:
+    below, others = defaultdict(list), set()
+    for file, stamp in stamps.items():
+        top, _, rest = file.partition("/")
+        if "/" in rest and stamps.get(rest, "").partition(" ")[0] == stamp.partition(" ")[0]:
+            below[top].append(file)
+        else:
+            others.add(top)
+    for top in below.keys() - others:
+        why = Ambiguity(
+            f"{top}/ seems to be a copy of the folders beside it.", ignore=[literal(top)]
+        )
+        yield from ((file, why) for file in below[top])
+
+
+def _masks(files: Collection[str]) -> Iterator[tuple[str, Ambiguity]]:
+    """A mask has its image's path, but for a word such as `mask` and any number after that."""
+
+    def bare(file: str) -> str:
+        folder, _, name = file.rpartition("/")
+        stem = _MASK.split(name.rpartition(".")[0] or name)
+        parts = [*_MASK.sub("", folder).split("/"), stem[0] or stem[-1]]
+        return "/".join(filter(None, map(_rest, parts)))
+
+    marked = {file: match[0] for file in files if (match := _MASK.search(file))}
+    images = {bare(file): file for file in files if file not in marked} if marked else {}
+    reasons: dict[str, Ambiguity] = {}
+    for file, word in marked.items():
+        if images and (image := images.get(bare(file))):
+            *folders, name = file.split("/")
+            before = name.partition(word)[0][-1:]
+            pattern = next(
+                (f"{literal(folder)[1:]}/" for folder in folders if word in folder),
+                f"*{before}{word}*" if before else f"{word}*",
+            )
+            cause = f"{file} seems to be the mask of {image}. To keep it, ignore '!{pattern}'."
+            yield file, reasons.setdefault(pattern, Ambiguity(cause, ignore=[pattern]))
+
+
+def _several_levels(places: Collection[Place]) -> Ambiguity | None:
+    inner: dict[str, set[str]] = defaultdict(set)
+    for place in places:
+        inner[place.label].add("/".join(list(place.levels.values())[1:]))
+    # One stray subfolder, in a class that has images of its own, changes nothing.
+    if all("" in names and len(names) <= 2 for names in inner.values()):
+        return None
+    by_depth: dict[int, set[tuple[str, str]]] = defaultdict(set)
+    for place in places:
+        for depth, name in place.levels.items():
+            by_depth[depth].add((place.label, name))
+    names = {depth: distinct(name for _, name in by_depth[depth]) for depth in sorted(by_depth)}
+    likely = [d for d in names if len(names[d]) > 1 and not all(map(_is_batch, names[d]))]
+    # Classes recur in every batch or site, while the folders within a class do not.
+    recurring = [depth for depth in likely if len(by_depth[depth]) > len(names[depth])]
+    level = next(iter(recurring + likely), 0)
+    patients = [d for d in names if all(_PATIENT.match(_rest(name)) for name in names[d])]
+    levels = "; ".join(f"level {depth} has {listing(names[depth])}" for depth in names)
+    return Ambiguity(
+        f"Folders lie within folders, and any level could give the classes: {levels}. "
+        f"{f'Level {level}' if level else 'None'} seems to. For sites, use dataset=sites.",
+        class_folder=level,
+        **({"patient_folder": patients[0]} if patients else {}),
+    )
+
+
+def _batches(labelled: Mapping[str, Place]) -> Ambiguity | None:
+    if not (odd := {f: place for f, place in labelled.items() if _is_batch(place.label)}):
+        return None
+    names, depth = distinct(p.label for p in odd.values()), min(next(iter(odd.values())).levels)
+    cause = f"{listing(names)}: these seem to be batches or patients, without labels. "
+    cause += f"If they are classes, state class_folder = {depth}."
+    if len(odd) < len(labelled):
+        return Ambiguity(cause, unlabelled=list(map(literal, odd)))
+    patients = {"patient_folder": depth} if _PATIENT.match(_rest(names[0])) else {}
+    return Ambiguity(cause, class_folder=0, **patients)
+
+
+def _beside_splits(places: Mapping[str, Place]) -> Ambiguity | None:
+    inside = {identity(place.label) for place in places.values() if place.inside_split}
+    outside = {f: place for f, place in places.items() if place.levels and not place.inside_split}
+    if inside and (strays := [f for f, p in outside.items() if identity(p.label) not in inside]):
+        return Ambiguity(
+            f"{listing(strays)}: not a split, nor a class that the splits have. It seems to hold "
+            "images without labels. If it is a class, move it into train/.",
+            unlabelled=list(map(literal, strays)),
+        )
+    flat = [f for f, place in places.items() if place.split and not place.levels and "/" not in f]
+    if inside or not flat or all(place.split for place in outside.values()):
+        return None
+    cause = f"{flat[0]}/ could be a class or a split."
+    if places[flat[0]].split == "train":
+        return Ambiguity(f"{cause} It lies beside classes, so may be one.", class_folder=1)
+    return Ambiguity(
+        f"{cause} If it is a class, state class_folder = 1. More likely it has no labels.",
+        unlabelled=list(map(literal, flat)),
+    )
+
+
+def _rest(name: str) -> str:
+    """Its words, joined, without the fillers."""
+    found = words(name)
+    return "".join(word for word in found if word not in _FILLER) if found else name
+
+
+def _split_and_rest(name: str) -> tuple[str | None, str]:
+    found = words(name)
+    splits = {SPLITS[word] for word in found if word in SPLITS}
+    rest = "".join(word for word in found if word not in _FILLER and word not in SPLITS)
+    return splits.pop() if len(splits) == 1 else None, rest
+
+
+def _is_under_no_label(file: str) -> bool:
+    return any(map(means_no_label, file.split("/")[:-1]))
+
+
+def _is_batch(name: str) -> bool:
+    """A number alone is a class, unless it is a date or follows a filler, as in images_01."""
+    rest = _rest(name)
+    if rest[:1].isdecimal():
+        return bool(re.match(r"\d{4}-\d\d-\d\d", name)) or words(name)[0] in _FILLER
+    return bool(_BATCH.match(rest) or _PATIENT.match(rest))
