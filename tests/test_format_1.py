@@ -6,10 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 
 from tests.conftest import Finished
 from tests.folders import CLASSES, loose, picture, save, three_sites
 from twopfl_flwr.api import Model, Run
+from twopfl_flwr.client import handlers, work
 from twopfl_flwr.config.compose import compose, repeat
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.report.write import write_report
@@ -59,3 +62,24 @@ def test_an_unfinished_run_resumes(runs, name):
     assert job.rounds[:2] == before
     assert [record["round"] for record in job.rounds] == [1, 2, 3, 4, 5, 6]
     assert job.result.accuracy > 0.8
+
+
+def test_a_resumed_run_holds_out_the_images_that_it_began_with(runs, monkeypatch):
+    seen = {}
+
+    def perform(task, weights, site, *rest):
+        seen[site.name] = site.images[site.held_out(0.1)].names()
+        return work.perform(task, weights, site, *rest)
+
+    monkeypatch.setattr(handlers, "perform", perform)
+    resume(runs / "unfinished-sites")
+    assert seen == EXPECTED["held_out"]
+
+
+def test_a_finished_run_keeps_its_result_and_regains_its_model(runs):
+    job = Finished(runs / "finished")
+    result, weights = job.result, safetensors.torch.load(job.model)
+    (job.folder / "model.safetensors").write_bytes(job.model[:-9])
+    assert resume(job.folder).result == result
+    torch.testing.assert_close(safetensors.torch.load(job.model), weights, rtol=0, atol=0)
+    assert Model.load(job.folder).scales.per_image

@@ -12,7 +12,9 @@ from flwr.clientapp import ClientApp
 
 from tests.conftest import BRIEF, Finished
 from tests.folders import class_folders, picture, save, three_sites
+from tests.test_scales import deepen
 from twopfl_flwr import client_app
+from twopfl_flwr.api import Model
 from twopfl_flwr.client import handlers
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.local_grid import LocalGrid
@@ -277,3 +279,43 @@ def test_a_node_without_data_of_its_own_serves_nothing(run, monkeypatch, capsys)
     with pytest.raises(TwopflError, match="A deployed site failed"):
         run()
     assert "no name or no data" in capsys.readouterr().out
+
+
+def test_a_site_whose_data_changes_is_not_scored_on_other_images(federation, capsys):
+    def tamper(name, number, reply):
+        if (name, number) == ("south", 2):
+            (federation.data / "south/patient 50.png").unlink()
+        return reply
+
+    federation.tamper = tamper
+    job = federation.run("grace=1")
+    assert [record["missing"] for record in job.rounds] == [[], [], *[["south"]] * 4]
+    assert (job.result.missing, job.result.sites[2].accuracy) == (["south"], None)
+    log = capsys.readouterr().out
+    assert "south is missing: its data has changed" in log
+    assert "The scores leave out south" in log
+
+    # A finished run only delivers its model, with or without the sites that scored it.
+    before, rounds, federation.offline = job.result, job.rounds, {"east", "north"}
+    job = federation.run("resume=true", "grace=1")
+    assert (job.result, job.rounds) == (before.but(missing=[]), rounds)
+    assert next(federation.folder.glob("south/*/model.safetensors")).read_bytes() == job.model
+
+
+def test_traffic_counts_every_transfer_of_weights(federation):
+    job = federation.run("participation=0.1")
+    answers = [r for r in federation.replies if r.metadata.message_type != "query"]
+    updates = [weights_in(r.content).nbytes for r in answers if "weights" in r.content]
+    total = sum(record["bytes"] for record in job.rounds) + job.result.closing_bytes
+    assert total == updates[0] * (len(answers) + len(updates))
+    assert job.rounds[1]["bytes"] == 4 * updates[0]
+
+
+def test_deep_images_give_the_model_of_a_simulation(federation, run):
+    deepen(federation.data, 16)
+    for path in sorted(federation.data.glob("east/*.png"))[::3]:
+        save(path, picture("light", len(path.name)).astype("u2") * 30)
+    job = federation.run()
+    assert job.model == run(*JOB, "engine=local", f"dataset.root={federation.data}").model
+    assert Model.load(job.folder).scales.shared == (0, 8191)
+    assert next(federation.folder.glob("north/*/model.safetensors")).read_bytes() == job.model

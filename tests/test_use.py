@@ -213,3 +213,12 @@ def test_a_filled_list_in_the_runs_folder_outlives_a_resume(run, tmp_path, monke
     run(*words, f"out={folder}", "resume=true")
     assert filled.read_text() == "file,label\na.png,dark\n"
     assert filled.with_name("label-next-2.csv").exists()
+
+
+def test_a_baseline_leaves_the_list_alone(run, tmp_path):
+    data = three_sites(tmp_path / "data")
+    run(*SITES, f"dataset.root={data}")
+    wanted = (data / "east/label-next.csv").read_bytes()
+    baseline = run(*SITES, f"dataset.root={data}", "method=labels-only")
+    assert [path.read_bytes() for path in data.glob("east/*.csv")] == [wanted]
+    assert (baseline.folder / "sites/east/label-next.csv").read_bytes() != wanted
