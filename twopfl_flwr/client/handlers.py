@@ -22,7 +22,7 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.data.repeats import DataChanged
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, explained_memory_errors
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import Blueprint
@@ -77,7 +77,7 @@ def work(content: RecordDict, node: Node) -> RecordDict:
     site = equipment.site
     if task.fingerprint not in (None, site.data.fingerprint):
         raise DataChanged(node.name or site.name)
-    with devices.explained_memory_errors(), equipment.pool.lend() as trainer:
+    with explained_memory_errors(), equipment.pool.lend() as trainer:
         if task.keep_as:
             trainer.network.load(weights_in(content))
             _keep(task.settings, task.keep_as, node, site, trainer.network)
@@ -106,7 +106,7 @@ def _equip(settings: Settings, node: Node) -> _Equipment:
     devices.prepare_thread(node.threads or settings.threads)
     site, mark = _site(settings, node)
     chosen = devices.select_devices(node.device or settings.device)
-    with devices.explained_memory_errors(), _lock:
+    with explained_memory_errors(), _lock:
         blueprint, data = as_trained(settings.model, site.data, chosen[0])
         pool = _cached_pool(
             blueprint,

@@ -1,17 +1,18 @@
 """Decodes a folder's image files in parallel, each only once."""
 
+import itertools
 import multiprocessing
 import signal
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import (
     BrokenExecutor,
     Executor,
-    Future,
     ProcessPoolExecutor,
     ThreadPoolExecutor,
 )
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import Scale
+from twopfl_flwr.console import progress
 from twopfl_flwr.data import cache, scales
 from twopfl_flwr.data.decode import Decoded, Size, decode_all, is_grey
 from twopfl_flwr.data.images import Pixels
@@ -87,25 +89,22 @@ def sample(paths: Sequence[str]) -> list[Decoded]:
 
 
 def decode_files(paths: Sequence[str], size: Size, scale: Scale | None) -> Iterator[Decoded | str]:
-    """In order, on every core, with a bar on a terminal."""
+    """In order, on every core."""
     step = max(1, min(_CHUNK, len(paths) // (4 * cores())))
-    starts: Iterable[int] = range(0, len(paths), step)
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import track
-
-        title = f"Reading {len(paths):,} images"
-        starts = track(starts, title, console=Console(stderr=True), transient=True)
     try:
-        with _workers(len(paths)) as pool:
+        with _workers(len(paths)) as pool, ExitStack() as stack:
             # Only a few chunks ahead, so that a slow reader does not fill the memory.
-            ahead: deque[Future[list[Decoded | str]]] = deque()
-            for start in starts:
-                ahead.append(pool.submit(decode_all, paths[start : start + step], size, scale))
-                if len(ahead) > 3 * cores():
-                    yield from ahead.popleft().result()
+            chunks = (
+                pool.submit(decode_all, paths[start : start + step], size, scale)
+                for start in range(0, len(paths), step)
+            )
+            ahead = deque(itertools.islice(chunks, 3 * cores()))
+            # Only now, as the bar has a thread, and the workers must be forked without one.
+            advance = stack.enter_context(progress(f"Reading {len(paths):,} images", len(paths)))
             while ahead:
-                yield from ahead.popleft().result()
+                ahead.extend(itertools.islice(chunks, 1))
+                yield from (found := ahead.popleft().result())
+                advance(len(found))
     except BrokenExecutor as error:
         raise TwopflError(
             "A process that was reading the images was killed, most likely for lack of memory. "

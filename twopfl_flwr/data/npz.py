@@ -64,7 +64,7 @@ def _unpack(path: Path) -> dict[str, NDArray[Any]]:
             )
         with np.load(path, allow_pickle=False) as file:
             return {name.lower(): np.asarray(file[name]) for name in file if name.lower() in wanted}
-    except (OSError, EOFError, ValueError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise TwopflError(
             f"Cannot read {path} ({error}). Copy it again, or save plain numeric arrays with "
             "numpy.savez."

@@ -8,7 +8,6 @@ from twopfl_flwr import client_app, server_app
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.sources import forget_data
 from twopfl_flwr.engine.local_grid import LocalGrid
-from twopfl_flwr.errors import explained_memory_errors
 from twopfl_flwr.learning.devices import default_workers, select_devices
 
 
@@ -20,7 +19,7 @@ def run_locally(settings: Settings, reread: bool) -> None:
     # A sweep's next job reuses the trainers, and new threads would each add a cuBLAS workspace.
     on_gpu = devices[0].type == "cuda"
     grid = LocalGrid(client_app.app, settings.protocol.clients, workers, keep_threads=on_gpu)
-    with explained_memory_errors(), closing(grid):
+    with closing(grid):
         context = Context(
             grid.run.run_id, 0, {}, RecordDict(), {"settings": settings.model_dump_json()}
         )

@@ -1,6 +1,7 @@
 """Runs a job on a SuperLink: the deployment's, or a simulation's that lives as long as the job."""
 
 import logging
+import re
 import tempfile
 from pathlib import Path
 
@@ -16,9 +17,9 @@ from twopfl_flwr.host import free_port
 from twopfl_flwr.run.folder import resume_hint
 
 log = logging.getLogger(__name__)
-_GPU_SHARE = 0.1
 # What Flower logs when the app raises. A traceback follows.
 _RAISED = ("raised an exception", "An exception was raised")
+_OUR_ERROR = re.compile(r"\btwopfl_flwr[\w.]*\.[A-Z]\w+: ")
 
 
 def deploy(settings: Settings) -> None:
@@ -27,13 +28,12 @@ def deploy(settings: Settings) -> None:
 
 
 def simulate(settings: Settings) -> None:
-    from twopfl_flwr.learning.devices import select_devices
+    from twopfl_flwr.learning.devices import process_share, select_devices
 
-    on_gpu = select_devices(settings.device)[0].type == "cuda"
     nodes = SimulationConfig(
         num_supernodes=settings.protocol.clients,
         client_resources_num_cpus=settings.threads,
-        client_resources_num_gpus=_GPU_SHARE * on_gpu,
+        client_resources_num_gpus=process_share(select_devices(settings.device), settings.workers),
     )
     with tempfile.TemporaryDirectory() as home:
         port, path = free_port(), Path(home, "superlink.log")
@@ -74,6 +74,6 @@ def _follow(control: Control, run: int, settings: Settings) -> None:
             log.info("%s", resume_hint(settings))
     if failure is None:
         return
-    if any(TwopflError.__name__ in line for line in trace):
+    if any(map(_OUR_ERROR.search, trace)):
         raise TwopflError(failure.partition("exception: ")[2] or failure)
     raise TwopflError(f"The job ended early: {failure}\n{''.join(trace)}{resume_hint(settings)}")

@@ -9,11 +9,11 @@ from functools import cache
 import torch
 
 from twopfl_flwr.errors import DeviceError
-from twopfl_flwr.errors import explained_memory_errors as explained_memory_errors
 from twopfl_flwr.host import cores
 
 log = logging.getLogger(__name__)
 _STREAMS_PER_GPU = 10
+_MEMORY_PER_PROCESS = 3 * 2**30
 # Any other card runs kernels built for a lower minor version of its compute capability.
 _JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7)}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
@@ -76,6 +76,16 @@ def default_workers(devices: Sequence[torch.device], threads: int) -> int:
     if devices[0].type == "cuda":
         return _STREAMS_PER_GPU * len(devices)
     return max(1, cores() // threads)
+
+
+def process_share(devices: Sequence[torch.device], workers: int | None) -> float:
+    """The share of a GPU for each client process, where none can see what the others take."""
+    if devices[0].type != "cuda":
+        return 0
+    memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in devices)
+    fitting = min(memory // _MEMORY_PER_PROCESS, _STREAMS_PER_GPU)
+    per_gpu = max(1, workers // len(devices) if workers else fitting)
+    return 10_000 // per_gpu / 10_000  # Ray counts in ten-thousandths.
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -17,7 +17,7 @@ from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, explained_memory_errors
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices
@@ -46,7 +46,8 @@ def run_job(grid: Grid, settings: Settings, register: Register = dict) -> None:
     show_log()
     folder = RunFolder(settings)
     try:
-        _run(grid, settings, folder, register)
+        with explained_memory_errors():
+            _run(grid, settings, folder, register)
     except (TwopflError, KeyboardInterrupt):
         if folder.is_claimed:
             log.info("%s", resume_hint(settings))
@@ -118,17 +119,17 @@ def _train(
         log.info("Resuming after round %d", state.rounds)
     folder.keep_rounds(max(state.rounds - 1, 0))
     device = devices.select_devices(settings.device)[0]
-    with devices.explained_memory_errors(), ExitStack() as stack:
+    with ExitStack() as stack:
         blueprint, dataset = as_trained(
             settings.model, dataset.with_channels(state.shape[2]), device
-        )
-        arrays = to_record(
-            initial_weights(blueprint, settings.seed) if weights is None else weights
         )
         shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
         if settings.tensorboard:
             shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
         network = Network(blueprint, device)
+        # Through the network, which completes a format 1 checkpoint of a custom model.
+        network.load(initial_weights(blueprint, settings.seed) if weights is None else weights)
+        arrays = to_record(network.weights())
         recorder = Recorder(folder, state, dataset, network, shows, started)
         strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy())
         weights = from_record(strategy.start(grid, arrays).arrays)

@@ -28,7 +28,7 @@ _REMINDER_SECONDS = 30
 _MAX_ATTEMPTS = 5
 _REASONS: dict[int, str] = {
     Failure.DATA: "it cannot use its data or its disk; its own log says why",
-    Failure.DEVICE: "its GPU is missing or out of memory",
+    Failure.DEVICE: "its GPU cannot be used, or it ran out of memory",
     Failure.CHANGED: "its data has changed since the run began; restore it, or start a new run",
     Failure.UNEXPECTED: "it failed; its own log says why",
     ErrorCode.CLIENT_APP_CRASHED: (

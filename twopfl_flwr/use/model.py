@@ -75,7 +75,7 @@ class Model:
     def export(self, path: str | PathLike[str]) -> None:
         from twopfl_flwr.use.onnx_file import export
 
-        export(self.network, self.classes, user_path(path))
+        export(self.network, self.classes, self.scales, user_path(path))
 
     def _predict_arrays(self, arrays: dict[str, Images]) -> Predictions:
         size = self.network.blueprint.shape[:2]

@@ -9,13 +9,15 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.storage import write_whole
 
 _PREPARATION = (
     "images: uint8, (n, height, width, channels), RGB if 3 channels. Resize others to this size "
-    "with an antialiased bilinear filter, without cropping. All scaling is in the graph."
+    "with an antialiased bilinear filter, without cropping. All scaling of uint8 is in the graph. "
+    "Deep images without a window of their own go linearly from `scales` to 0–255 first."
 )
 
 
@@ -29,7 +31,7 @@ class _FromPixels(nn.Module):
         return logits.softmax(1)
 
 
-def export(network: Network, classes: Sequence[str], path: Path) -> None:
+def export(network: Network, classes: Sequence[str], scales: ModelScales, path: Path) -> None:
     if path.suffix.lower() != ".onnx":
         raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
     # A copy, as the exporter takes weights that share one vector for one weight.
@@ -57,6 +59,7 @@ def export(network: Network, classes: Sequence[str], path: Path) -> None:
     about = {
         "classes": json.dumps(list(classes)),
         "shape": json.dumps(network.blueprint.shape),
+        "scales": scales.model_dump_json(),
         "preprocessing": _PREPARATION,
     }
     for key, value in about.items():
