@@ -5,6 +5,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +55,15 @@ def cards(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: f"Card {gpu.index}")
 
     return cards
+
+
+@pytest.mark.parametrize(
+    ("gib", "workers", "processes"), [(80, None, 10), (12, None, 4), (2, None, 1), (80, 3, 3)]
+)
+def test_a_gpu_gets_no_more_processes_than_fit(monkeypatch, gib, workers, processes):
+    card = SimpleNamespace(total_memory=gib * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: card)
+    assert int(1 / devices.process_share([torch.device("cuda", 0)], workers)) == processes
 
 
 def test_cards_that_pytorch_cannot_run_are_skipped(cards, said):
