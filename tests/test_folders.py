@@ -136,6 +136,14 @@ def test_an_unusable_sheet_is_named(tmp_path, name, content, message):
         labels(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["扛鳞匠钩扛鳞", "норма", "Teë Nöfä", "78 µm ✅"])
+def test_utf_8_is_never_taken_for_another_encoding(root, name):
+    rows = [{"file": file, "label": label} for file, label in (FILES | {"d.png": name}).items()]
+    lines = (json.dumps(row, ensure_ascii=False) for row in rows)
+    (root / "labels.jsonl").write_text("\r".join(lines), "utf-8")
+    assert labels(root)["d.png"] == name
+
+
 def test_an_oversized_workbook_is_refused(root, monkeypatch):
     (root / "book.xlsx").write_bytes(SHEETS["book.xlsx"])
     monkeypatch.setattr(sheets, "MAX_MIB", 0.001)

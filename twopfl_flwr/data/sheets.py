@@ -94,7 +94,9 @@ def _text(path: Path) -> str:
 
     _check_size(path.stat().st_size)
     encodings = ["utf_8", "utf_16", "cp1252"]
-    found = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9).best()
+    fitting = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9)
+    # Bytes are hardly ever valid UTF-8 by accident, however odd the text looks.
+    found = min(fitting, key=lambda one: "utf_8" not in one.could_be_from_charset, default=None)
     # Nearly any bytes pass for Windows-1252, but its languages have no words of accents alone.
     if found is None or (found.encoding == "cp1252" and re.search(r"[\xc0-\xff]{3}", str(found))):
         raise TwopflError("is in an unknown encoding. Save it as CSV UTF-8.")
@@ -102,7 +104,7 @@ def _text(path: Path) -> str:
 
 
 def _json_lines(text: str) -> Table:
-    records = [json.loads(line) for line in text.split("\n") if line.strip()]
+    records = [json.loads(line) for line in io.StringIO(text, None) if line.strip()]
     header = list(dict.fromkeys(key for record in records for key in record))
 
     def cell(value: object) -> str:
