@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 
 import xxhash
 
@@ -17,6 +18,7 @@ def spelling(name: str) -> str:
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(name)) else name
 
 
+@lru_cache(4096)  # A sheet repeats its few labels on every row.
 def identity(name: str) -> str:
     name = spelling(unicodedata.normalize("NFKC", name))
     name = name.removesuffix(".") or name

@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
 from twopfl_flwr.errors import listing
@@ -122,6 +123,7 @@ def name_part(pattern: re.Pattern[str], file: str) -> str:
     return (match and match[1]) or ""
 
 
+@lru_cache(4096)
 def means_no_label(name: str) -> bool:
     return _rest(name) in _NO_LABEL
 
