@@ -58,6 +58,38 @@ LAYOUTS = {
     "wrapped": (each("download/{c}/{n}.png"), {}, ["class_folder"], 0),
     "mask folders": (each("{c}/images/{n}.png", "{c}/masks/{n}.png"), {}, ["ignore"], 0),
     "mask files": (each("{c}/{c} ({n}).png", "{c}/{c} ({n})_mask_1.png"), {}, ["ignore"], 0),
+    "masks at the top": (each("{c}/{c}{n}.png", "masks/{c}{n}.png"), {}, ["ignore"], 0),
+    "masks beside": (each("{c}/img_{n}.png", "{c}/mask_{n}.png"), {}, ["ignore"], 0),
+    "numbered splits": (each("train2017/{c}/{n}.png", "val2017/{c}/{n}.png"), {}, [], 0),
+    "split and class": (each("train_{c}/{n}.png", "test_{c}/{n}.png"), {}, [], 0),
+    "odd split": (each("train/{c}/{n}.png", "eval/{c}/{n}.png"), {}, ["class_folder", "test"], 0),
+    "a sheet a split": (
+        each("images/{c}{n}.png", "images/{c}{n}t.png"),
+        {
+            "trainLabels.csv": ["id,label", *rows("{c}{n},{c}")],
+            "test.csv": ["id,label", *rows("{c}{n}t,{c}")],
+        },
+        [],
+        0,
+    ),
+    "splits under another name": (
+        each("images/{c}{n}.png", "images/{c}{n}t.png"),
+        {"all.csv": ["id,label,data set", *rows("{c}{n},{c},train"), *rows("{c}{n}t,{c},Test")]},
+        [],
+        0,
+    ),
+    "paths from elsewhere": (
+        each("{n}x/{c}.png"),
+        {"all.csv": ["path,diagnosis", *rows("/input/scans/{n}x/{c}.dcm,{c}")]},
+        ["label_column"],
+        0,
+    ),
+    "no label among the columns": (
+        each("{c}/{c}{n}.png"),
+        {"meta.csv": ["file,patient_id,sex,age", *rows("{c}{n}.png,{n},{a},4{n}")]},
+        ["label_column"],
+        0,
+    ),
     "names": (
         each("IMAGES/{c}_{n}.png"),
         {"README.txt": ["Nothing"]},
@@ -131,6 +163,7 @@ def test_a_layout_needs_no_more_than_the_lines_offered(tmp_path, name):
         ("class_0", "class_1"),
         ("0", "1"),
         ("T1", "T2"),
+        ("pT1", "pT2"),
         ("mask", "no_mask"),
         ("bullet_train", "test_tube"),
     ],
@@ -156,6 +189,13 @@ def test_an_empty_sheet_governs_its_folder(tmp_path):
 def test_a_name_that_fits_two_images_is_refused(tmp_path):
     write(tmp_path, ["x/1.png", "y/1.png"], **{"labels.csv": ["file,label", "1,a"]})
     assert "1 could be any of x/1.png, y/1.png" in check(tmp_path)["problems"][0]
+
+
+def test_a_sheet_of_patients_is_not_ignored(tmp_path):
+    write(
+        tmp_path, each("TCGA-{c}/{n}.png"), **{"dx.csv": ["patient_id,dx", "TCGA-a,1", "TCGA-b,2"]}
+    )
+    assert "dx.csv has a row for each patient's folder" in check(tmp_path)["problems"][0]
 
 
 def test_a_dicom_report_is_left_out(tmp_path):

@@ -64,12 +64,36 @@ def test_one_file_in_other_units_is_named(tmp_path):
         read(tmp_path)
 
 
-def test_sites_share_a_scale_unless_their_units_differ(tmp_path):
+def test_a_small_bright_spot_keeps_its_brightness(tmp_path):
+    for top in (3000, 30_000):
+        save(
+            tmp_path / f"{top}.tif",
+            np.pad(np.full((3, 3), top), 30, constant_values=99).astype("u2"),
+        )
+    assert greys(tmp_path).max((1, 2)).tolist() == [23, 233]
+
+
+def test_sites_share_a_scale_unless_they_state_their_own(tmp_path):
     deepen(class_folders(tmp_path / "a", 2), 16)
     deepen(class_folders(tmp_path / "b", 2, ["dark", "mid"], seed=9), 14)
     deepen(class_folders(tmp_path / "c", 2, seed=19), 1)
+    with pytest.raises(
+        TwopflError, match=r"\[0, 4095] if they are in the same .* \[0, 255] if not"
+    ):
+        sites(tmp_path)
+    (tmp_path / "c/twopfl.toml").write_text("range = [0, 255]")
     found = {name: site.scale for name, site in sites(tmp_path).members.items()}
     assert found == {"a": (0, 4095), "b": (0, 4095), "c": (0, 255)}
+
+
+def test_a_stated_range_reaches_the_test_set_and_the_predictions(run, tmp_path):
+    site = deepen(class_folders(tmp_path / "data/a", 10), 16)
+    (site / "twopfl.toml").write_text("range = [0, 2500]")
+    test = deepen(class_folders(tmp_path / "data/test", 1, seed=50), 16)
+    job = run(*STEPS, "dataset=sites", f"dataset.root={site.parent}")
+    assert (sites(site.parent).server.scale, job.result.accuracy) == ((0, 2500), 1)
+    save(test / "light/0.png", picture("light").astype("u2") * 200)
+    assert Model.load(job.folder).predict(test).labels == list(CLASSES)
 
 
 @given(st.lists(st.lists(st.floats(-1e6, 1e6, width=32), min_size=2, max_size=2), min_size=1))
@@ -104,6 +128,7 @@ def test_a_model_without_a_scale_for_the_images_asks_for_one(run, tmp_path):
     assert model.predict(stated).labels == list(CLASSES)
 
     deepen(data / "east", 4), deepen(data / "north", 256)
+    shutil.copy(stated / "twopfl.toml", data / "east")
     model = Model.load(run(*words).folder)
     with pytest.raises(TwopflError, match="Add --site, with one of east, north"):
         model.predict(new)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.conftest import BRIEF
-from tests.folders import class_folders, picture, save, three_sites
+from tests.folders import CLASSES, class_folders, picture, save, three_sites
 from tests.test_decoding import dicom
 from tests.test_folders import read, sites
 from twopfl_flwr import scoring
@@ -89,6 +89,16 @@ def test_copies_at_another_site_score_nothing(run, tmp_path):
     assert ([site.scored_on for site in result.sites], result.repeats) == ([0, 5, 6], 4)
     class_folders(data / "test", 3, seed=18)
     assert len(sites(data).server.test) == 3
+
+
+@pytest.mark.parametrize(("prefix", "repeats"), [("MRN88", 3), ("P", 0)])
+def test_a_patient_is_the_same_at_another_site_unless_numbered_from_1(tmp_path, prefix, repeats):
+    for seed, site in enumerate(["a/train", "a/test", "b/train"]):
+        class_folders(tmp_path / site, 1, seed=seed)
+        patient = f"{prefix}00{min(seed, 1)}"
+        rows = "".join(f"{name}/0.png,{name},{patient}\n" for name in CLASSES)
+        (tmp_path / site / "labels.csv").write_text(f"file,label,patient\n{rows}")
+    assert sites(tmp_path).members["a"].repeats == repeats
 
 
 @pytest.mark.parametrize("change", ["pixels", "label", "test set", "site"])

@@ -10,6 +10,7 @@ from functools import lru_cache
 import xxhash
 
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})([.,]00?)?")
+_SERIAL_NUMBER = re.compile(r"(p|pt|pat|patient|s|sub|subject|case|id)?\W*_?0*\d{1,4}")
 
 
 def spelling(name: str) -> str:
@@ -47,8 +48,13 @@ def as_number(content: str | bytes | memoryview) -> int:
 
 
 def patient_number(name: str, kind: str = "") -> int:
-    """0 for none. Numbers of two kinds, such as patients' and lesions', never match."""
-    return as_number(f"{kind} {identity(name)}") if name.strip() else 0
+    """0 for none. Numbers of two kinds, such as patients' and lesions', never match.
+
+    It is odd for a serial number, such as P017, which another site may give to someone else.
+    """
+    if not (name := identity(name)):
+        return 0
+    return as_number(f"{kind} {name}") & ~1 | bool(_SERIAL_NUMBER.fullmatch(name))
 
 
 def words(name: str) -> list[str]:

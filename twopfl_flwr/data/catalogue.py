@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,9 @@ import numpy as np
 from twopfl_flwr.data import decode, tree
 from twopfl_flwr.data.columns import LIST_NAME, Row, Sheet, SheetReader, patient_kind, plain
 from twopfl_flwr.data.declaration import NAME, Ambiguity, literal, offer
+from twopfl_flwr.data.extras import extra_images
 from twopfl_flwr.data.images import Integers
-from twopfl_flwr.data.matching import Matcher
+from twopfl_flwr.data.matching import Matcher, above
 from twopfl_flwr.data.tree import SPLITS, Tree
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
@@ -39,8 +41,9 @@ class Catalogue:
         self._patients: dict[str, dict[int, str]] = defaultdict(dict)  # By column, then image.
         self._offered: list[str] = []
 
-        self._tree = Tree(self.files, self.declared, self._patient_id)
-        self.splits = list(map(self._tree.split, self.files))
+        self._tree = Tree(self.files, self.declared, cache(self._patient_id))
+        self._folder_splits = list(map(self._tree.split, self.files))
+        self.splits = [split or "train" for split in self._folder_splits]
         self.labels = list(map(self._tree.label, self.files))
         self._matcher = Matcher(root, self.files, self.splits.copy())
         if self.files:
@@ -94,7 +97,7 @@ class Catalogue:
             governed |= self._apply_sheet(name, sheet)
         free = self._clear_unlisted(governed, sheets)
 
-        extras = tree.extra_images(self.stamps, self.declared)
+        extras = extra_images(self.stamps, self.declared)
         listed = {self.files[position] for position in self._sources}
         self._ambiguities += dict.fromkeys(why for f, why in extras.items() if f not in listed)
         if not governed:
@@ -115,10 +118,12 @@ class Catalogue:
             self.labels = [label * (at in self._sources) for at, label in enumerate(self.labels)]
 
     def _read_sheets(self, names: list[str]) -> tuple[dict[str, Sheet], list[str]]:
-        sheets, unrelated = {}, []
+        sheets, unrelated, classes = {}, [], set(map(identity, set(self.labels) - {""}))
         for name in names:
             try:
-                if sheet := SheetReader(self.root, name, self.declared, self._matcher).read():
+                if sheet := SheetReader(
+                    self.root, name, self.declared, self._matcher, classes
+                ).read():
                     sheets[name] = sheet
                 else:
                     unrelated.append(name)
@@ -131,7 +136,7 @@ class Catalogue:
     def _apply_sheet(self, name: str, sheet: Sheet) -> set[tuple[str, str]]:
         """Returns what it governs: the images below it, in each split of which it lists any."""
         folder, own = posixpath.split(name)
-        split, splits = self._tree.split_of(own.rpartition(".")[0]), set()
+        split, splits = tree.split_in(own.rpartition(".")[0]), set()
         for row in sheet.rows:
             self._offered += [row.suggestion] * sheet.is_list
             if sheet.is_list and not row.label:
@@ -142,6 +147,8 @@ class Catalogue:
                 splits.add(self.splits[position])
                 if sheet.is_list and position not in self._sources:
                     self.requested[position] = True
+                if split and not self._folder_splits[position]:
+                    self.splits[position] = split  # As when test.csv lists some of images/.
                 self._apply(name, row, position)
                 splits.add(self.splits[position])
             except TwopflError as error:
@@ -178,11 +185,10 @@ class Catalogue:
     ) -> list[str]:
         """Returns the files that keep the label of their folder."""
         classes, lost, free = {identity(self.labels[at]) for at in self._sources}, [], []
-        folders = {split: tuple(f for f, own in governed if own == split) for split in SPLITS}
         for position, file in enumerate(self.files):
             if position in self._sources:
                 continue
-            if not file.startswith(folders[self.splits[position]]):
+            if not governed or governed.isdisjoint((f, self.splits[position]) for f in above(file)):
                 free.append(file)
             elif self.labels[position]:
                 lost += [file] * (identity(self.labels[position]) in classes)
@@ -207,7 +213,10 @@ class Catalogue:
 
     def _labels_in_text(self, name: str) -> Ambiguity | None:
         with (self.root / name).open(errors="replace") as file:
-            tokens = set(re.findall(r"""[^\s"',;]*[^\W\d][^\s"',;]*""", file.read(_TEXT_BYTES)))
+            text = file.read(_TEXT_BYTES)
+        # Between quotes, commas or tags a name may hold spaces. A bare number could be anything.
+        pieces = {*re.split(r"""["',;<>\t\n]""", text), *text.split()}
+        tokens = {piece.strip() for piece in pieces if re.search(r"[^\W\d]", piece)}
         folder = posixpath.dirname(name)
         named = {at for token in tokens for at in self._matcher.candidates(folder, token)[:1]}
         if len(named) <= min(len(self.files) / 2, _NAMES):
@@ -266,5 +275,5 @@ class Catalogue:
 
 def _texts(others: Iterable[str]) -> list[str]:
     """Where there are many, each is about one image."""
-    texts = [name for name in others if name.lower().endswith((".txt", ".json"))]
+    texts = [name for name in others if name.lower().endswith((".txt", ".json", ".xml"))]
     return texts if len(texts) <= _TEXT_FILES else []

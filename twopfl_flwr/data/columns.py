@@ -9,6 +9,7 @@ from pathlib import Path
 from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
 from twopfl_flwr.data.matching import Matcher
 from twopfl_flwr.data.sheets import HEADER_ROWS, LIST_COLUMNS, Table, as_written, read_tables
+from twopfl_flwr.data.tree import SPLITS
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import identity, words
 
@@ -16,6 +17,7 @@ LIST_NAME = "label-next"
 _PATIENT = re.compile(r"(patient|subject|participant)(id|no|number|name)?|group")
 _PART_OF_PATIENT = re.compile(r"(case|lesion|study)id")
 _LIKELY_LABEL = re.compile(r"label|class|diagnos|^dx$|finding|target|categor|grade|level")
+_FEW = 50
 _SAMPLE = 2000  # Rows that are enough to tell the columns apart.
 
 
@@ -47,7 +49,15 @@ def patient_kind(column: str) -> str:
 
 
 class SheetReader:
-    def __init__(self, root: Path, name: str, declared: Declaration, matcher: Matcher) -> None:
+    def __init__(
+        self,
+        root: Path,
+        name: str,
+        declared: Declaration,
+        matcher: Matcher,
+        folder_classes: set[str],
+    ) -> None:
+        self._folder_classes = folder_classes
         self._path, self._name, self._declared, self._matcher = root / name, name, declared, matcher
         self._folder = posixpath.dirname(name)
         self._stated = [plain(column) for column in declared.label_column or () if column]
@@ -139,7 +149,8 @@ class SheetReader:
                 ignore=[literal(self._name)],
             )
         labels, patients = self._label_columns(header), self._patient_columns(header)
-        wanted = filter(None, [header[file], *labels, *patients, "split"])
+        split = _split_column(header, table[at + 1 :], taken=[header[file], *labels])
+        wanted = filter(None, [header[file], *labels, *patients, split])
         if doubled := [name for name in wanted if header.count(name) > 1]:
             raise TwopflError(f"row {at + 1} has two {doubled[0]} columns. Keep one.")
         spellings = {name: table[at][header.index(name)].strip() for name in labels}
@@ -158,17 +169,17 @@ class SheetReader:
             if cells[file] or label:
                 own = {name: named[name] for name in patients if name and named[name]}
                 suggestion = as_written(named.get(LIST_COLUMNS[-1], ""))
-                rows.append(
-                    Row(number, cells[file], label, own, named.get("split", ""), suggestion)
-                )
+                rows.append(Row(number, cells[file], label, own, named.get(split, ""), suggestion))
         is_list = LIST_COLUMNS[-1] in header or self._path.name.lower().startswith(LIST_NAME)
         is_known = header[file] in ("file", plain(self._declared.file_column or "file"))
         return Sheet(rows, is_list, labels, None if is_known else table[at][file].strip())
 
     def _without_label_column(self, table: Table) -> Sheet | None:
         naming = [n for n, cells in enumerate(table[:_SAMPLE]) if self._names_image(cells)]
-        # A lone number in a table about something else may happen to be an image's name.
-        if not naming or (len(naming) == 1 and all(map(_is_number, self._names(table[naming[0]])))):
+        names = {cell for n in naming for cell in self._names(table[n])}
+        # A few numbers in a table about something else may happen to be images' names.
+        if all(map(_is_number, names)) and len(names) < min(self._matcher.images / 2, _FEW):
+            self._refuse_labels_by_patient(table)
             return None
         width = len(list(filter(str.strip, table[naming[0]])))
         above = (n for n in range(naming[0]) if len(list(filter(str.strip, table[n]))) >= width - 1)
@@ -187,9 +198,23 @@ class SheetReader:
         if not self._stated:
             if guess := self._likely_labels(header, table[at + 1 : at + _SAMPLE]):
                 raise Ambiguity(f"{cause} The labels may be in {guess!r}.", label_column=guess)
+            cause += " If one of those gives the labels, state it as label_column."
             if self._patient_columns(list(map(plain, header))):
                 raise Ambiguity(f"{cause} It may give only the patients.", label_column="")
         raise Ambiguity(f"{cause} It may hold no labels.", ignore=[literal(self._name)])
+
+    def _refuse_labels_by_patient(self, table: Table) -> None:
+        for at, cells in enumerate(table[:HEADER_ROWS]):
+            header = list(map(plain, cells))
+            for column in map(header.index, self._patient_columns(header)):
+                if any(
+                    row[column:] and identity(row[column]) in self._folder_classes
+                    for row in table[at:]
+                ):
+                    raise TwopflError(
+                        "has a row for each patient's folder. Give it a row for each image, with "
+                        "the columns file, label and patient, or ignore it in twopfl.toml."
+                    )
 
     def _names(self, cells: Sequence[str]) -> list[str]:
         return [cell for cell in cells if self._images(cell)]
@@ -206,11 +231,23 @@ class SheetReader:
         }
         flags = [name for name, values in columns.items() if set(values) <= {"0", "1", ""}]
         ticks = {row.count("1") for row in zip(*(columns[name] for name in flags), strict=True)}
-        if len(flags) > 1 and ticks - {0} == {1}:
+        if flags[1:] and ticks - {0} == {1} and all("1" in columns[name] for name in flags):
             return flags
-        repeating = [name for name, values in columns.items() if len(set(values)) < len(values)]
-        likely = [name for name in columns if _LIKELY_LABEL.search(plain(name))]
-        return next(iter(likely + repeating), None)
+        if likely := [name for name in columns if _LIKELY_LABEL.search(plain(name))]:
+            return likely[0]
+        # Among several columns, one that repeats is as likely to be the sex or the licence.
+        name, values = next(iter(columns.items()), ("", []))
+        is_only_hope = len(header) == 2 and len(self._folder_classes) < 2
+        return name if is_only_hope and 1 < len(set(values)) < len(values) else None
+
+
+def _split_column(header: Sequence[str], body: Table, taken: Sequence[str]) -> str:
+    """Under another name, it is the column that holds nothing but splits."""
+    for at, name in enumerate(header if "split" not in header else ()):
+        values = {row[at].strip().casefold() for row in body[:_SAMPLE] if row[at:]} - {""}
+        if name not in taken and values and values <= SPLITS.keys():
+            return name
+    return "split"
 
 
 def _is_usual_header(cells: Sequence[str]) -> bool:

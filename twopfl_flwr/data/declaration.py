@@ -16,6 +16,7 @@ from twopfl_flwr.config.schema import Frozen, Scale
 from twopfl_flwr.errors import TwopflError
 
 NAME = "twopfl.toml"
+_SHOWN = 10
 
 
 def _has_one_group(pattern: re.Pattern[str]) -> re.Pattern[str]:
@@ -46,6 +47,8 @@ Level = Annotated[int, Field(ge=0, strict=True)]  # 1 is a folder directly in th
 class Declaration(Frozen):
     ignore: Patterns = ()
     unlabelled: Patterns = ()
+    val: Patterns = ()
+    test: Patterns = ()
     class_folder: Level | None = None
     class_pattern: Pattern | None = None
     classes: Names = ()
@@ -64,6 +67,11 @@ class Declaration(Frozen):
     @cached_property
     def without_label(self) -> GitIgnoreSpec:
         return GitIgnoreSpec.from_lines(self.unlabelled)
+
+    @cached_property
+    def splits(self) -> dict[str, GitIgnoreSpec]:
+        stated = {"test": self.test, "val": self.val}
+        return {split: GitIgnoreSpec.from_lines(lines) for split, lines in stated.items() if lines}
 
 
 class Ambiguity(TwopflError):
@@ -100,7 +108,7 @@ def offer(root: Path, declared: Declaration, ambiguities: Sequence[Ambiguity]) -
     settings: dict[str, Any] = {}
     for ambiguity in ambiguities:
         for key, value in ambiguity.settings.items():
-            if key in ("ignore", "unlabelled"):
+            if key in ("ignore", "unlabelled", "test"):
                 earlier = settings.get(key, getattr(declared, key))
                 settings[key] = list(dict.fromkeys([*earlier, *value]))
             else:
@@ -108,7 +116,7 @@ def offer(root: Path, declared: Declaration, ambiguities: Sequence[Ambiguity]) -
     instead = ", in place of its own" if settings.keys() & declared.model_fields_set else ""
     # These values are written alike in JSON and TOML.
     lines = (f"\n    {key} = {json.dumps(settings[key], ensure_ascii=False)}" for key in settings)
-    causes = "\n  ".join(map(str, ambiguities))
+    causes = "\n  ".join(map(str, ambiguities[:_SHOWN]))
     return f"{causes}\n  If so, write in {root / NAME}{instead}:{''.join(lines)}"
 
 

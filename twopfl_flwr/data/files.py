@@ -40,7 +40,7 @@ def open_source(path: Path) -> Source:
 def read_all(
     sources: dict[Path, Source], settings: DatasetSettings, findings: Findings, test: Path | None
 ) -> dict[Path, Dataset]:
-    """Each with its own classes, but at one size and, where it suits them, on one scale.
+    """Each with its own classes, but at one size and, unless it states its own, on one scale.
 
     The server's `test` set has no say in that scale.
     """
@@ -155,20 +155,17 @@ def _report(
         notes.append(f"{count:,} validation or test images have no label, so are left out.")
     if (scale := data.scale) and data.own_scale and not data.own_scale.stated:
         fix = f"state range = [black, white] in {NAME}"
-        if off := files(scales.beyond(batch.facts["extent"], scale)):
+        if misfit := data.own_scale.misfit(common):
+            problems.append(misfit)
+        elif off := files(scales.beyond(batch.facts["extent"], scale)):
             problems.append(
                 f"{listing(off)}: far outside the other images' values, {scales.span(scale)}. "
                 f"Convert or remove them, or {fix}."
             )
-        if dark := files(scales.faint(batch.facts["extent"], scale)):
+        elif dark := files(scales.faint(batch.facts["extent"], scale)):
             notes.append(
                 f"Nearly black, as values run from {scales.span(scale)}: {listing(dark)}. If they "
                 f"are in other units, convert them; or {fix}."
-            )
-        if common and scale != common:
-            notes.append(
-                f"Its values, {scales.span(scale)}, seem to be in other units than the "
-                f"federation's, {scales.span(common)}, so it has a scale of its own. If not, {fix}."
             )
     findings.problems(catalogue.root, problems)
     for note in notes:

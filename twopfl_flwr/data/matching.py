@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
@@ -16,8 +16,8 @@ class Matcher:
 
     def __init__(self, root: Path, files: Sequence[str], splits: Sequence[str]) -> None:
         self._root, self._files, self._splits = root.absolute().as_posix(), files, splits
+        self.images = len(files)
         self._positions = {file: position for position, file in enumerate(files)}
-        self._scopes: dict[str, str] = {}
 
     def locate(self, folder: str, written: str, split: str | None) -> int:
         """`folder` is the sheet's. Of several images, one in `split` is taken."""
@@ -39,29 +39,34 @@ class Matcher:
         path = self._joined(folder, written)
         if path in self._positions:
             return [self._positions[path]]
-        if not written or self._is_outside(path):
+        if not written:
             return []
-        if whole := self._by_ending.get(("", *_parts(path))):
+        stem, _, suffix = written.rpartition(".")
+        # Images are often converted to another format after the sheet was written.
+        return self._alike(folder, written) or (
+            self._alike(folder, stem) if stem and suffix.lower() in SUFFIXES else []
+        )
+
+    def scope(self, folder: str) -> str:
+        """The prefix of the images that a sheet in `folder` speaks for: all, if none is there."""
+        return f"{folder}/" if f"{folder}/" in self._folders else ""
+
+    def _alike(self, folder: str, written: str) -> list[int]:
+        if whole := self._by_ending.get(("", *_parts(self._joined(folder, written)))):
             return whole
         parts = _parts(posixpath.normpath(written.replace("\\", "/")))
         if found := self._by_ending.get(parts):
             if not (scope := self.scope(folder)):
                 return found
             return [position for position in found if self._files[position].startswith(scope)]
-        # Paths may start at a folder above this one.
+        # Paths may start above this folder, or on the machine where the sheet was made.
+        parts = _parts(written.replace("\\", "/").replace("?d=", "/"))
         for start in range(1, len(parts)):
-            if parts[start - 1] in self._tops:
+            if parts[start - 1] in self._tops or parts[start - 1] == "..":
                 break
             if found := self._by_ending.get(("", *parts[start:])):
                 return found
         return []
-
-    def scope(self, folder: str) -> str:
-        """The prefix of the images that a sheet in `folder` speaks for: all, if none is there."""
-        if folder not in self._scopes:
-            holds_images = any(file.startswith(f"{folder}/") for file in self._files)
-            self._scopes[folder] = f"{folder}/" if holds_images else ""
-        return self._scopes[folder]
 
     def _joined(self, folder: str, written: str) -> str:
         path = posixpath.normpath(posixpath.join(folder, written.replace("\\", "/")))
@@ -70,6 +75,11 @@ class Matcher:
     def _is_outside(self, path: str) -> bool:
         on_a_drive = ":" in path and PureWindowsPath(path).is_absolute()
         return path.startswith(("../", "/")) or on_a_drive
+
+    @cached_property
+    def _folders(self) -> set[str]:
+        examples = {file.rpartition("/")[0]: file for file in self._files}
+        return {folder for file in examples.values() for folder in above(file)}
 
     @cached_property
     def _tops(self) -> set[str]:
@@ -88,6 +98,11 @@ class Matcher:
                 for start in range(len(above) + 1):
                     positions[*above[start:], last].append(position)
         return dict(positions)
+
+
+def above(file: str) -> Iterator[str]:
+    """The prefix of each folder that it lies in, from the top one's, which is blank."""
+    return (file[: at + 1] for at in (-1, *(at for at, sign in enumerate(file) if sign == "/")))
 
 
 def _parts(path: str) -> tuple[str, ...]:

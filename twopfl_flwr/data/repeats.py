@@ -64,20 +64,26 @@ def without_repeats(data: Dataset, elsewhere: Integers | None = None) -> Dataset
 
 
 def across_sites(server: Dataset, sites: Sequence[Dataset]) -> tuple[Dataset, list[Dataset]]:
-    """Only copies count between sites, as each may number its patients from 1."""
-    own = [np.unique(_links(site.train)[:, 0]) for site in sites]
-    digests, holders = np.unique(np.concatenate(own), return_counts=True)
+    own = [np.unique(_links_between_sites(site.train)) for site in sites]
+    numbers, holders = np.unique(np.concatenate([[0], *own]), return_counts=True)
 
     def at_others(site: Dataset, trained: Integers) -> Integers:
-        held = np.concatenate([_links(part)[:, 0] for part in site.splits.values()])
-        at = digests.searchsorted(held).clip(max=len(digests) - 1)
-        return np.asarray(held[(digests[at] == held) & (holders[at] > np.isin(held, trained))])
+        held = np.concatenate(list(map(_links_between_sites, site.splits.values())))
+        at = numbers.searchsorted(held).clip(max=len(numbers) - 1)
+        return np.asarray(held[(numbers[at] == held) & (holders[at] > np.isin(held, trained))])
 
+    # The server's test set may be drawn from the sites, so there a serial number counts too.
     everything = np.concatenate([_links(site.train).ravel() for site in sites])
     return without_repeats(server, everything), [
         without_repeats(site, at_others(site, trained))
         for site, trained in zip(sites, own, strict=True)
     ]
+
+
+def _links_between_sites(part: Labelled) -> Integers:
+    """Without serial numbers, as each site may count its patients from 1."""
+    patients = _links(part)[:, 1:]
+    return np.append(_links(part)[:, 0], patients[patients % 2 == 0])
 
 
 def with_validation(data: Dataset) -> Dataset:

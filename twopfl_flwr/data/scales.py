@@ -35,15 +35,18 @@ class Raster:
         shown = np.ones(self.values.shape[:2], bool) if self.padding is None else ~self.padding
         if self.opacity is not None:
             shown &= self.opacity > 0
+        if np.mean(burnt_in := self.values == _BURNT_IN) < 0.5:
+            shown &= ~np.atleast_3d(burnt_in).any(2)
         step = max(1, min(shown.shape) // 256)
-        values = self.values[::step, ::step][shown[::step, ::step]].ravel()
-        if (content := values[values != _BURNT_IN]).size > values.size / 2:
-            values = content
-        if not values.size:
+        sample = self.values[::step, ::step][shown[::step, ::step]].ravel()
+        if not sample.size:
             return 0, 0
-        stray = int(_STRAY_PIXELS * values.size)
-        low, high = np.partition(values, [stray, -1 - stray])[[stray, -1 - stray]]
-        return float(low), float(high)
+        stray = int(_STRAY_PIXELS * sample.size)
+        low, high = np.partition(sample, [stray, -1 - stray])[[stray, -1 - stray]]
+        # A small bright spot, as of a stain, is no stray if it fills two by two pixels.
+        spots = np.where(np.atleast_3d(shown), np.atleast_3d(self.values), low)
+        spots = np.minimum(spots[1:], spots[:-1])
+        return float(low), float(np.minimum(spots[:, 1:], spots[:, :-1]).max(initial=high))
 
     def as_bytes(self, scale: Scale | None) -> NDArray[np.uint8]:
         """Without any scale, each image gets one of its own, as in format 1."""
@@ -69,10 +72,18 @@ class SiteScale(Frozen):
 
     def under(self, common: Scale | None) -> Scale:
         """Sites share a scale where they can, or a site's class mix would alter its look."""
-        if self.stated or not common:
-            return self.own
-        ratio = _width(self.own) / _width(common)
-        return common if 1 / _OTHER_UNITS < ratio < _OTHER_UNITS else self.own
+        return self.own if self.stated or not common else common
+
+    def misfit(self, common: Scale | None) -> str | None:
+        """Values far from the others' may be in other units, or may be of darker things."""
+        if 1 / _OTHER_UNITS < _width(self.own) / _width(self.under(common)) < _OTHER_UNITS:
+            return None
+        assert common
+        return (
+            f"Its values run from {span(self.own)}, but the federation's from {span(common)}. "
+            f"State in its twopfl.toml: range = {as_list(common)} if they are in the same "
+            f"units, or range = {as_list(self.own)} if not."
+        )
 
 
 class ModelScales(Frozen):
@@ -80,16 +91,22 @@ class ModelScales(Frozen):
 
     shared: Scale | None = None
     by_site: dict[str, Scale] = Field(default={})  # In its place, where sites differ.
+    stated: bool = False  # By a user, who may mean it to clip most values.
     per_image: bool = False  # As in format 1.
 
     @classmethod
-    def of(cls, by_site: dict[str, Scale]) -> Self:
-        differ = len(set(by_site.values())) > 1
-        return cls(by_site=by_site) if differ else cls(shared=next(iter(by_site.values()), None))
+    def of(cls, sites: dict[str, SiteScale], common: Scale | None) -> Self:
+        by_site = {name: site.under(common) for name, site in sites.items()}
+        stated = any(site.stated for site in sites.values())
+        if len(set(by_site.values())) > 1:
+            return cls(by_site=by_site, stated=stated)
+        return cls(shared=next(iter(by_site.values()), common), stated=stated)
 
 
 def common_scale(sites: Iterable[SiteScale | None]) -> Scale | None:
-    scales = [site.own for site in sites if site and not site.stated]
+    """It covers those that were not stated or, if all were, those."""
+    deep = list(filter(None, sites))
+    scales = [site.own for site in deep if not site.stated] or [site.own for site in deep]
     return (min(s[0] for s in scales), max(s[1] for s in scales)) if scales else None
 
 
@@ -116,6 +133,10 @@ def faint(extents: NDArray[np.float64], scale: Scale) -> NDArray[np.bool_]:
 
 def span(scale: Scale) -> str:
     return f"{scale[0]:g} to {scale[1]:g}"
+
+
+def as_list(scale: Scale) -> list[float]:
+    return [int(end) if float(end).is_integer() else end for end in scale]
 
 
 def _width(scale: Scale) -> float:

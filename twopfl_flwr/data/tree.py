@@ -6,7 +6,7 @@ but stops with the settings that would settle it.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,12 +20,13 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _NO_LABEL = {"unlabelled", "unlabeled", "nolabel", "nolabels"}
-_FILLER = {"set", "data", "dataset", "images"}  # As in test_set, or a folder called images.
-_PATIENT = re.compile(r"(patient|pat|pt|subject|sub|participant|case)(id)?\d")
+# As in test_set, or a folder called images.
+_FILLER = {"set", "data", "dataset", "images", "img", "imgs", "dicom"}
+_PATIENT = re.compile(r"(patient|subject|participant|case)(id)?\d|(pat|pt|sub)\d\d|p\d{3}")
 _BATCH = re.compile(
-    r"(batch|part|chunk|shard|fold|folder|export|upload|scans?|study|series|session|visit|)\d"
+    r"(batch|part|chunk|shard|fold|folder|export|upload|task|plate|well|slide"
+    r"|scans?|study|st|series|se|session|visit)\d"
 )
-_MASK = re.compile(r"(?<![a-z])(masks?|seg|segmentations?|gt|ground.?truth)(?![a-z])", re.I)
 _NAME_THEN_NUMBER = "^([^0-9]+?)[-_. (]*[0-9]"
 
 
@@ -47,17 +48,23 @@ class Tree:
         self, files: Sequence[str], declared: Declaration, patient_of: Callable[[str], str]
     ) -> None:
         self._declared, self._patient_of = declared, patient_of
-        self._examples = {file.rpartition("/")[0]: file for file in files}
-        paths = [folder.split("/") for folder in self._examples if folder]
+        self._contents: dict[str, list[str]] = defaultdict(list)
+        for file in files:
+            self._contents[file.rpartition("/")[0]].append(file)
+        paths = [folder.split("/") for folder in self._contents if folder]
         self._parents = {name for path in paths for name in path[:-1]}
         self._split_words: dict[str, set[str]] = defaultdict(set)
         for name in {name for path in paths for name in path}:
             split, rest = _split_and_rest(name)
             self._split_words[rest].update([split] if split else [])
+        self._in_several_splits = {
+            rest for rest, s in self._split_words.items() if rest and len(s) > 1
+        }
         self._places: dict[str, Place] = {}
 
-    def split(self, file: str) -> str:
-        return self._place(file).split or "train"
+    def split(self, file: str) -> str | None:
+        stated = (split for split, files in self._declared.splits.items() if files.match_file(file))
+        return next(stated, self._place(file).split)
 
     def label(self, file: str) -> str:
         if self._is_stated_unlabelled(file):
@@ -69,7 +76,7 @@ class Tree:
     def split_of(self, name: str) -> str | None:
         """bullet_train is a class. seg_train is a split if it holds folders, or has a seg_test."""
         split, rest = _split_and_rest(name)
-        is_split = not rest or name in self._parents or len(self._split_words[rest]) > 1
+        is_split = not rest or name in self._parents or rest in self._in_several_splits
         return split if is_split else None
 
     def ambiguity(self, files: Sequence[str]) -> Ambiguity | None:
@@ -81,7 +88,7 @@ class Tree:
         labelled = {folder: place for folder, place in places.items() if place.levels}
         one_class = len({identity(place.label) for place in labelled.values()}) == 1
         return (
-            _several_levels(labelled.values())
+            _several_levels(labelled)
             or (classes_in_names(files) if one_class else None)
             or _batches(labelled)
             or _beside_splits(places)
@@ -92,10 +99,10 @@ class Tree:
 
     def _place(self, file: str) -> Place:
         if (folder := file.rpartition("/")[0]) not in self._places:
-            self._places[folder] = self._read(folder, file)
+            self._places[folder] = self._read(folder)
         return self._places[folder]
 
-    def _read(self, folder: str, example: str) -> Place:
+    def _read(self, folder: str) -> Place:
         parts = dict(enumerate(folder.split("/") if folder else [], 1))
         stated = self._declared.class_folder
         splits = {d: s for d, name in parts.items() if d != stated and (s := self.split_of(name))}
@@ -108,14 +115,22 @@ class Tree:
                 del splits[len(parts)]
             levels = {d: name for d, name in parts.items() if _rest(name) and d not in splits}
             # What lies in a patient's folder is that patient's studies and series.
-            patient = identity(self._patient_of(example)) if levels else ""
-            ends = [d for d, name in levels.items() if patient and identity(name) == patient]
+            ends = [d for d, name in levels.items() if self._is_patient(name, folder)]
             end = min([*ends, self._declared.patient_folder or len(parts) + 1])
             after = {d: name for d, name in levels.items() if at < d < end}
             levels = after or {d: levels[d] for d in reversed(levels) if d < min(at, end)}
-        if _is_under_no_label(example):
+            if at and not levels and len(self._in_several_splits) > 1:
+                rest = _split_and_rest(parts[at])[1]  # As in train_cat and test_dog.
+                levels = {at: rest} if rest in self._in_several_splits else {}
+        if any(map(means_no_label, parts.values())):
             levels = {}
-        return Place(splits.get(at), levels, 0 < at < min(levels, default=0))
+        return Place(splits.get(at), levels, 0 < at <= min(levels, default=0))
+
+    def _is_patient(self, name: str, folder: str) -> bool:
+        """Several files are asked, as one's PatientID may happen to be its class's number."""
+        files = self._contents[folder]
+        patients = (identity(self._patient_of(files[at])) for at in {0, len(files) // 2, -1})
+        return all(p == identity(name) or (p[2:] and p in words(name)) for p in patients)
 
 
 def name_part(pattern: re.Pattern[str], file: str) -> str:
@@ -126,6 +141,10 @@ def name_part(pattern: re.Pattern[str], file: str) -> str:
 @lru_cache(4096)
 def means_no_label(name: str) -> bool:
     return _rest(name) in _NO_LABEL
+
+
+def split_in(name: str) -> str | None:
+    return _split_and_rest(name)[0]
 
 
 def is_filler(name: str) -> bool:
@@ -148,53 +167,8 @@ def classes_in_names(files: Sequence[str]) -> Ambiguity | None:
     )
 
 
-def extra_images(stamps: Mapping[str, str], declared: Declaration) -> dict[str, Ambiguity]:
-    """Images that seem to be others' masks or copies, each with what would leave it out."""
-    found = dict(_copied_trees(stamps)) | dict(_masks(stamps))
-    # A pattern that starts with ! says that they are wanted.
-    return {f: why for f, why in found.items() if declared.ignored.check_file(f).include is None}
-
-
-def _copied_trees(stamps: Mapping[str, str]) -> Iterator[tuple[str, Ambiguity]]:
-    below, others = defaultdict(list), set()
-    for file, stamp in stamps.items():
-        top, _, rest = file.partition("/")
-        if "/" in rest and stamps.get(rest, "").partition(" ")[0] == stamp.partition(" ")[0]:
-            below[top].append(file)
-        else:
-            others.add(top)
-    for top in below.keys() - others:
-        why = Ambiguity(
-            f"{top}/ seems to be a copy of the folders beside it.", ignore=[literal(top)]
-        )
-        yield from ((file, why) for file in below[top])
-
-
-def _masks(files: Collection[str]) -> Iterator[tuple[str, Ambiguity]]:
-    """A mask has its image's path, but for a word such as `mask` and any number after that."""
-
-    def bare(file: str) -> str:
-        folder, _, name = file.rpartition("/")
-        stem = _MASK.split(name.rpartition(".")[0] or name)
-        parts = [*_MASK.sub("", folder).split("/"), stem[0] or stem[-1]]
-        return "/".join(filter(None, map(_rest, parts)))
-
-    marked = {file: match[0] for file in files if (match := _MASK.search(file))}
-    images = {bare(file): file for file in files if file not in marked} if marked else {}
-    reasons: dict[str, Ambiguity] = {}
-    for file, word in marked.items():
-        if images and (image := images.get(bare(file))):
-            *folders, name = file.split("/")
-            before = name.partition(word)[0][-1:]
-            pattern = next(
-                (f"{literal(folder)[1:]}/" for folder in folders if word in folder),
-                f"*{before}{word}*" if before else f"{word}*",
-            )
-            cause = f"{file} seems to be the mask of {image}. To keep it, ignore '!{pattern}'."
-            yield file, reasons.setdefault(pattern, Ambiguity(cause, ignore=[pattern]))
-
-
-def _several_levels(places: Collection[Place]) -> Ambiguity | None:
+def _several_levels(labelled: Mapping[str, Place]) -> Ambiguity | None:
+    places = labelled.values()
     inner: dict[str, set[str]] = defaultdict(set)
     for place in places:
         inner[place.label].add("/".join(list(place.levels.values())[1:]))
@@ -211,12 +185,17 @@ def _several_levels(places: Collection[Place]) -> Ambiguity | None:
     recurring = [depth for depth in likely if len(by_depth[depth]) > len(names[depth])]
     level = next(iter(recurring + likely), 0)
     patients = [d for d in names if all(_PATIENT.match(_rest(name)) for name in names[d])]
+    # Beside a train/, another folder of classes is held out, whatever it is called.
+    trained = any(place.split == "train" for place in places) and level > 1
+    others = (f for f, place in labelled.items() if not place.split and level in place.levels)
+    held_out = sorted({folder.partition("/")[0] for folder in others}) if trained else []
     levels = "; ".join(f"level {depth} has {listing(names[depth])}" for depth in names)
     return Ambiguity(
         f"Folders lie within folders, and any level could give the classes: {levels}. "
         f"{f'Level {level}' if level else 'None'} seems to. For sites, use dataset=sites.",
         class_folder=level,
         **({"patient_folder": patients[0]} if patients else {}),
+        **({"test": list(map(literal, held_out))} if held_out else {}),
     )
 
 
@@ -227,7 +206,8 @@ def _batches(labelled: Mapping[str, Place]) -> Ambiguity | None:
     cause = f"{listing(names)}: these seem to be batches or patients, without labels. "
     cause += f"If they are classes, state class_folder = {depth}."
     if len(odd) < len(labelled):
-        return Ambiguity(cause, unlabelled=list(map(literal, odd)))
+        patterns = (re.sub(r"\d+", "[0-9]*", f"{literal(p.label)[1:]}/") for p in odd.values())
+        return Ambiguity(cause, unlabelled=list(dict.fromkeys(patterns)))
     patients = {"patient_folder": depth} if _PATIENT.match(_rest(names[0])) else {}
     return Ambiguity(cause, class_folder=0, **patients)
 
@@ -260,9 +240,10 @@ def _rest(name: str) -> str:
 
 
 def _split_and_rest(name: str) -> tuple[str | None, str]:
-    found = words(name)
+    """Words also end at a number or a capital, as in train2017 and trainLabels."""
+    found = words(re.sub(r"\d+|(?<=[a-z])(?=[A-Z])", " ", name))
     splits = {SPLITS[word] for word in found if word in SPLITS}
-    rest = "".join(word for word in found if word not in _FILLER and word not in SPLITS)
+    rest = "_".join(word for word in found if word not in _FILLER and word not in SPLITS)
     return splits.pop() if len(splits) == 1 else None, rest
 
 
@@ -271,8 +252,8 @@ def _is_under_no_label(file: str) -> bool:
 
 
 def _is_batch(name: str) -> bool:
-    """A number alone is a class, unless it is a date or follows a filler, as in images_01."""
+    """A number alone is a class, unlike a date, a magnification or images_01."""
     rest = _rest(name)
     if rest[:1].isdecimal():
-        return bool(re.match(r"\d{4}-\d\d-\d\d", name)) or words(name)[0] in _FILLER
+        return bool(re.match(r"\d{4}-\d\d-\d\d|\d+[xX]$", name)) or words(name)[0] in _FILLER
     return bool(_BATCH.match(rest) or _PATIENT.match(rest))

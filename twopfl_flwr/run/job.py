@@ -17,7 +17,7 @@ from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
-from twopfl_flwr.errors import TwopflError, explained_memory_errors
+from twopfl_flwr.errors import DataProblems, TwopflError, explained_memory_errors
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices
@@ -220,5 +220,8 @@ def _first_state(settings: Settings, dataset: Dataset, roll: Roll) -> Checkpoint
         common_scale=common_scale(site.scale for site in roll.known.values()),
         progress=Progress(course=Course(labelled=Census(settings, roll.known.values()).labelled)),
     )
+    for name, site in roll.known.items():
+        if site.scale and (misfit := site.scale.misfit(state.common_scale)):
+            raise DataProblems(name, [misfit])
     state.sites = roll.known  # Shared, so that a site which joins late is saved too.
     return state

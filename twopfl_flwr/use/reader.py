@@ -67,7 +67,8 @@ class FileReader:
     def _can_scale(self, extent: Scale) -> bool:
         if not self._scale:
             return self._model.per_image
-        return bool(self._declared.range) or not scales.beyond(np.array([extent]), self._scale)[0]
+        is_stated = self._model.stated or bool(self._declared.range)
+        return is_stated or not scales.beyond(np.array([extent]), self._scale)[0]
 
     def _ask_for_scale(self) -> str:
         fitted = scales.fit(np.array(list(self._unscaled.values())))
@@ -82,5 +83,4 @@ class FileReader:
             f"{listing(self._unscaled)}: {why} Black and white may be {scales.span(fitted)}; "
             "`twopfl check --preview` shows whether they then look like the training images."
         )
-        ends = [int(end) if end.is_integer() else end for end in fitted]
-        return offer(self._root, self._declared, [Ambiguity(cause, range=ends)])
+        return offer(self._root, self._declared, [Ambiguity(cause, range=scales.as_list(fitted))])
