@@ -246,3 +246,14 @@ def test_the_saved_model_holds_the_shift_and_sites_are_asked_from_the_end_of_pha
     job = run("protocol.clients=6", "protocol.mix=[1,0,5]", "protocol.alpha=99", "rounds=[3,1,1]")
     assert asked == [0, 0, 5, 5, 5]
     assert job.result.recall == [1] + [0] * 9
+
+
+def test_unlabelled_images_add_to_few_labels(run):
+    words = ["protocol=scarce", "protocol.labels=40", "protocol.clients=4", "rounds=[4,4,2]"]
+    words += ["recipe.min_steps=12", "recipe.max_steps=12", "threshold.range=[0.5,0.9]"]
+    gains = [
+        run(*words, f"seed={seed}").result.accuracy
+        - run(*words, f"seed={seed}", "method=labels-only").result.accuracy
+        for seed in range(3)
+    ]
+    assert np.mean(gains) > 0.02

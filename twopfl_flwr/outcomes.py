@@ -126,7 +126,10 @@ def read_result(folder: Path) -> RunResult:
             f"{folder} holds no finished run. Give a run's folder, or resume it."
         ) from error
     except ValueError as error:
-        raise TwopflError(f"{path} is damaged, or is from a newer release.") from error
+        raise TwopflError(
+            f"{path} is damaged, or is from a newer release. "
+            "Delete it and resume the run, or upgrade twopfl."
+        ) from error
 
 
 def percent(share: float | None) -> str:
