@@ -18,7 +18,7 @@ loader = DataLoader(images, 256, num_workers=len(os.sched_getaffinity(0)))
 if run:
     from twopfl_flwr.learning.model_file import read
 
-    network, classes = read(Path(run[0], "model.safetensors"), torch.device("cpu"))
+    network, about = read(Path(run[0], "model.safetensors"), torch.device("cpu"))
     model = network.model.eval()
     with torch.no_grad():
         confidences, guesses = torch.cat(
@@ -27,7 +27,7 @@ if run:
     with Path(run[0], "plain.csv").open("w") as file:
         rows = zip(images.samples, guesses.tolist(), confidences.tolist(), strict=True)
         csv.writer(file).writerows(
-            (path, classes[guess], share) for (path, _), guess, share in rows
+            (path, about.classes[guess], share) for (path, _), guess, share in rows
         )
 else:
     for _ in loader:
