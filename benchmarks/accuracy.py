@@ -7,6 +7,8 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import derived
 from benchmarks.harness import percent, print_table
 from twopfl_flwr.config.compose import compose
@@ -42,6 +44,14 @@ ROWS = {
         "dataset=files protocol=scarce protocol.labels=120 rounds=[8,3,2] dataset.warp=0.15",
         "mnist-subset.npz",
     ),
+    "letters-subset": (
+        "dataset=files protocol=scarce protocol.labels=120 rounds=[8,3,2]",
+        "letters-subset.npz",
+    ),
+    "cifar-subset": (
+        "dataset=files protocol=scarce protocol.labels=600 rounds=[8,3,2] dataset.mirror=true",
+        "cifar-subset.npz",
+    ),
 }
 MAIN_ROWS = [row for row, (_, file) in ROWS.items() if Path(file).stem not in derived.MAKERS]
 ABLATIONS = [
@@ -60,6 +70,17 @@ ABLATIONS = [
     "recipe.labelling.anchor=false",
     *(f"threshold.schedule=fixed threshold.value={phi}" for phi in (0.5, 0.7, 0.9)),
 ]
+# Each part that the core recipe lacks, and the setting that takes it out.
+EXTRAS = {
+    "strong": "recipe.strong=0",
+    "scarce": "recipe.scarce=0",
+    "balance": "recipe.balance=0",
+    "weighting": "recipe.weighting=images",
+    "class_bias": "recipe.class_bias=false",
+    "unmix": "recipe.unmix=false",
+    "neighbours": "recipe.labelling.neighbours=0",
+    "fit_shares": "recipe.labelling.fit_shares=false",
+}
 POSTER_METHODS = ["ideal", "fedavg", "pl-fl", "lpl-fl", "2pfl"]
 
 
@@ -106,6 +127,22 @@ def ablation(arguments) -> None:
     print_table(["Change", *arguments.rows], rows)
 
 
+def joint(arguments) -> None:
+    """Parts overlap, so taking out one at a time hides what they are worth together."""
+
+    def scores(row: str, parts: str) -> np.ndarray:
+        without = " ".join(word for part, word in EXTRAS.items() if part not in parts.split(","))
+        return np.array([run["val_accuracy"] for run in results(arguments, row, "2pfl", without)])
+
+    core = {row: scores(row, "") for row in arguments.rows}
+    rows = [["The core", *(percent(core[row].tolist()) for row in core), "", ""]]
+    for parts in [*(arguments.parts or EXTRAS), ",".join(EXTRAS)]:
+        gains = 100 * np.array([scores(row, parts) - core[row] for row in core])
+        cells = (f"{row.mean():+.2f} ± {row.std(ddof=len(row) > 1):.2f}" for row in gains)
+        rows.append([parts, *cells, f"{gains.mean():+.2f}", f"{(gains > 0).sum()} of {gains.size}"])
+    print_table(["With", *core, "Mean", "Gains"], rows)
+
+
 def poster(arguments) -> None:
     for row in arguments.rows:
         # For each column, that phase as each seed ran it.
@@ -134,6 +171,7 @@ parser.set_defaults(table=comparison)
 for table, summary in (
     (poster, "the poster's table for each row"),
     (ablation, "the recipe, less one part"),
+    (joint, "the core of the recipe, and what each other part adds to it"),
 ):
     parser.add_argument(
         f"--{table.__name__}", dest="table", action="store_const", const=table, help=summary
@@ -141,6 +179,7 @@ for table, summary in (
 parser.add_argument(
     "--rows", nargs="+", choices=ROWS, default=MAIN_ROWS, metavar="ROW", help=", ".join(ROWS)
 )
+parser.add_argument("--parts", nargs="+", metavar="PART,…", help="for --joint: what to add")
 parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
 parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
 parser.add_argument("--score", choices=["accuracy", "balanced_accuracy"], default="accuracy")
@@ -150,7 +189,7 @@ parser.add_argument(
 parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
 parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
 arguments = parser.parse_args()
-if arguments.table is ablation:
+if arguments.table in (ablation, joint):
     arguments.set.append("search=true")
 try:
     arguments.table(arguments)

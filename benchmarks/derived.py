@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.npz import read_npz
 from twopfl_flwr.data.sources import load_dataset
 
 SIDE, SIZES = 28, {"train": 6000, "test": 2000}
@@ -29,7 +30,11 @@ def subset(name):
     """For choosing settings: none of it comes from the test set."""
 
     def make(root, rng):
-        train = public(name, root).train
+        if name.endswith(".npz"):
+            train = read_npz(root / name).train
+            train = train[rng.permutation(len(train))]  # It may be sorted by class.
+        else:
+            train = public(name, root).train
         parts = {"train": train[:6000], "val": train[-5000:], "test": train[-5000:][:600]}
         return {split: (part.images.pixels(), part.labels) for split, part in parts.items()}
 
@@ -57,7 +62,7 @@ def photos(root, rng):
     return draw(patch, [5, 4, 3, 2, 1], rng)
 
 
-def letters(root, rng):
+def letters(root, rng, validation=0):
     """Eight letters, the commonest eight times the rarest, in many fonts and colours."""
     from matplotlib import get_data_path
 
@@ -78,7 +83,15 @@ def letters(root, rng):
         image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 1.5))).resize((SIDE, SIDE))
         return (np.asarray(image) + rng.normal(0, 12, (SIDE, SIDE, 3))).clip(0, 255)
 
-    return draw(letter, [8, 7, 6, 5, 4, 3, 2, 1], rng)
+    splits = draw(letter, [8, 7, 6, 5, 4, 3, 2, 1], rng)
+    if labels := list(range(8)) * validation:
+        splits["val"] = [letter(label, "val") for label in labels], np.array(labels)
+    return splits
+
+
+def letters_subset(root, rng):
+    """For choosing settings: another draw, whose validation split has as many of each letter."""
+    return letters(root, rng.spawn(1)[0], validation=400)
 
 
 def shoes(root, rng):
@@ -106,6 +119,8 @@ def draw(make, weights, rng):
 MAKERS = {
     "fashion-subset": subset("fashion-mnist"),
     "mnist-subset": subset("mnist"),
+    "cifar-subset": subset("cifar10.npz"),
+    "letters-subset": letters_subset,
     "photos": photos,
     "letters": letters,
     "shoes": shoes,
