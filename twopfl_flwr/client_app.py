@@ -7,8 +7,7 @@ from flwr.clientapp import ClientApp
 
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
-from twopfl_flwr.data.repeats import DataChanged
-from twopfl_flwr.errors import DeviceError, TwopflError
+from twopfl_flwr.errors import DataChanged, DeviceError, TwopflError
 from twopfl_flwr.messages import Failure
 
 log = logging.getLogger(__name__)

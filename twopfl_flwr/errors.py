@@ -33,6 +33,14 @@ class DataProblems(TwopflError):
         super().__init__("\n  ".join(lines))
 
 
+class DataChanged(TwopflError):
+    def __init__(self, owner: str) -> None:
+        super().__init__(
+            f"The data of {owner} has changed since the run began. "
+            "Restore it, or start a new run in another out=."
+        )
+
+
 def listing(names: Iterable[str]) -> str:
     names = list(names)
     more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""

@@ -21,8 +21,7 @@ from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
-from twopfl_flwr.data.repeats import DataChanged
-from twopfl_flwr.errors import TwopflError, explained_memory_errors
+from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import Blueprint

@@ -27,8 +27,7 @@ log = logging.getLogger(__name__)
 def keep_model(folder: Path, network: Network, site: Site, settings: Settings) -> None:
     """This copy carries the site's own scale."""
     own = {site.name: site.data.own_scale} if site.data.own_scale else {}
-    scales = ModelScales.of(own, settings.dataset.common_scale)
-    scales = scales.but(per_image=settings.dataset.format_1)
+    scales = ModelScales.of(own, settings.dataset.common_scale, per_image=settings.dataset.format_1)
     write_whole(folder / MODEL, model_file.serialise(network, site.data.classes, scales))
 
 

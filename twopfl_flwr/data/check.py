@@ -13,11 +13,11 @@ from twopfl_flwr.config.schema import DatasetSettings, client_type
 from twopfl_flwr.data import scales, sites, tree
 from twopfl_flwr.data.batch import Batch
 from twopfl_flwr.data.catalogue import Catalogue
-from twopfl_flwr.data.declaration import NAME, Declaration
+from twopfl_flwr.data.declaration import NAME
 from twopfl_flwr.data.files import open_source
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.holdout import check_scorable, exam
-from twopfl_flwr.data.images import UNLABELLED, Dataset
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Labelled
 from twopfl_flwr.data.sources import for_simulation
 from twopfl_flwr.errors import DataProblems, TwopflError, listing
 
@@ -77,7 +77,7 @@ class Check(Findings):
         yield from (f"Problem: {problem}" for problem in self.all_problems)
 
     def as_json(self) -> bytes:
-        counts = {path: _training_counts(dataset) for path, dataset in self.datasets.items()}
+        counts = {path: _counts(data, data.train) for path, data in self.datasets.items()}
         classes = next((dataset.classes for dataset in self.datasets.values()), ())
 
         def summary(row: Sequence[int]) -> dict[str, object]:
@@ -128,8 +128,7 @@ def _holds_sites(settings: DatasetSettings) -> bool:
         paths = sites.site_paths(settings)
     except TwopflError:
         return False
-    names = tree.Tree([f"{name}/folder/file" for name in paths], Declaration(), str)
-    if len(paths) + bool(sites.test_path(settings)) < 2 or any(map(names.split_of, paths)):
+    if len(paths) + bool(sites.test_path(settings)) < 2 or any(map(tree.split_in, paths)):
         return False
     for name, path in paths.items():
         if not path.is_dir() or (path / NAME).exists():
@@ -142,11 +141,9 @@ def _holds_sites(settings: DatasetSettings) -> bool:
     return False
 
 
-def _training_counts(dataset: Dataset) -> list[int]:
-    """The unlabelled images come first."""
-    counts: list[int] = np.bincount(
-        dataset.train.labels + 1, minlength=len(dataset.classes) + 1
-    ).tolist()
+def _counts(dataset: Dataset, part: Labelled) -> list[int]:
+    """By class. The unlabelled images come first."""
+    counts: list[int] = np.bincount(part.labels + 1, minlength=len(dataset.classes) + 1).tolist()
     return counts
 
 
@@ -164,9 +161,7 @@ def _type_of(labelled: int, images: int) -> str:
 
 def _count_table(dataset: Dataset) -> Iterator[str]:
     names = ["(unlabelled)", *dataset.classes]
-    counts = [
-        np.bincount(part.labels + 1, minlength=len(names)) for part in dataset.splits.values()
-    ]
+    counts = [_counts(dataset, part) for part in dataset.splits.values()]
     width = max(map(len, names))
     yield "  " + "Class".ljust(width) + "".join(f"{split:>10}" for split in dataset.splits)
     for row in [*range(1, len(names)), 0]:

@@ -8,16 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.data.images import Dataset, Integers, Labelled, split_every
-from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import as_number
-
-
-class DataChanged(TwopflError):
-    def __init__(self, owner: str) -> None:
-        super().__init__(
-            f"The data of {owner} has changed since the run began. "
-            "Restore it, or start a new run in another out=."
-        )
 
 
 def prepared(data: Dataset, format_1: bool) -> Dataset:

@@ -95,12 +95,12 @@ class ModelScales(Frozen):
     per_image: bool = False  # As in format 1.
 
     @classmethod
-    def of(cls, sites: dict[str, SiteScale], common: Scale | None) -> Self:
+    def of(cls, sites: dict[str, SiteScale], common: Scale | None, per_image: bool) -> Self:
         by_site = {name: site.under(common) for name, site in sites.items()}
         stated = any(site.stated for site in sites.values())
         if len(set(by_site.values())) > 1:
-            return cls(by_site=by_site, stated=stated)
-        return cls(shared=next(iter(by_site.values()), common), stated=stated)
+            return cls(by_site=by_site, stated=stated, per_image=per_image)
+        return cls(shared=next(iter(by_site.values()), common), stated=stated, per_image=per_image)
 
 
 def common_scale(sites: Iterable[SiteScale | None]) -> Scale | None:

@@ -22,7 +22,7 @@ from twopfl_flwr.config.compose import CONF_DIR, quoted, validate
 from twopfl_flwr.config.grids import Grids, key_of, plan
 from twopfl_flwr.config.schema import OPERATIONAL, Frozen, Settings
 from twopfl_flwr.engine.launch import launch
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import DataChanged, TwopflError
 from twopfl_flwr.host import cores, user_path
 from twopfl_flwr.layout import LOG, RESULT
 from twopfl_flwr.names import digest
@@ -154,7 +154,6 @@ def _check_data(folder: Path, settings: Settings) -> None:
     if not settings.dataset.is_own or settings.engine == "deployment":
         return
     from twopfl_flwr.data import sources
-    from twopfl_flwr.data.repeats import DataChanged
 
     before = read_result(folder).fingerprint
     if before and before != sources.fingerprint(settings.dataset, settings.search):

@@ -50,7 +50,7 @@ class Checkpoint(BaseModel):
     @property
     def scales(self) -> ModelScales:
         own = {name: site.scale for name, site in sorted(self.sites.items()) if site.scale}
-        return ModelScales.of(own, self.common_scale).but(per_image=self.format_1)
+        return ModelScales.of(own, self.common_scale, per_image=self.format_1)
 
     def serialise(self, weights: Weights) -> bytes:
         state = np.frombuffer(self.model_dump_json().encode(), np.uint8)

@@ -13,11 +13,10 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.console import show_log
 from twopfl_flwr.data.holdout import check_scorable
 from twopfl_flwr.data.images import Dataset
-from twopfl_flwr.data.repeats import DataChanged
 from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
-from twopfl_flwr.errors import DataProblems, TwopflError, explained_memory_errors
+from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError, explained_memory_errors
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices
@@ -66,12 +65,13 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
         restore_model(folder.path)
         state, weights = checkpoint.read(folder.path / CHECKPOINT)
     is_finished = state is not None and (folder.path / RESULT).exists()
-    dataset = _load(_as_agreed(settings, state))
+    agreed = _as_agreed(settings, state)
+    dataset = _load(agreed)
     # A deployment may stop while it waits for its sites, and must then be there to resume.
     if deployed:
         folder.claim(settings)
 
-    known, agreed = state.sites if state else {}, _as_agreed(settings, state)
+    known = state.sites if state else {}
     roll = (
         DeployedRoll(grid, agreed, known, len(dataset.classes), register, is_finished)
         if deployed

@@ -8,8 +8,7 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
-from twopfl_flwr.data.repeats import DataChanged
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import DataChanged, TwopflError
 from twopfl_flwr.messages import Failure, Profile, Request
 from twopfl_flwr.strategy.exchange import POLL_SECONDS, TIMED_OUT, exchange
 from twopfl_flwr.strategy.roster import Roster
