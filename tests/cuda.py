@@ -46,9 +46,9 @@ def stand_in(monkeypatch, free_gib=(80,), worker_gib=1):
     """GPUs with this much free memory, on which every model takes `worker_gib`."""
     reserved, modes = [0] * len(free_gib), ExitStack()
 
-    def network(blueprint, device):
+    def network(spec, device):
         reserved[device.index] += worker_gib * 2**30
-        return Network(blueprint, torch.device("cpu"))
+        return Network(spec, torch.device("cpu"))
 
     @contextmanager
     def capture(graph, stream, capture_error_mode):

@@ -21,7 +21,7 @@ from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning import frozen
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 
 DINO, TINY = "vit_small_patch14_dinov2.lvd142m", "test_resnet.r160_in1k"
@@ -97,7 +97,7 @@ def test_only_new_backbones_store_that_they_adapt():
 
 
 def test_batches_shrink_as_a_backbone_enlarges(batches):
-    Network(Blueprint(settings(TINY, 224), (8, 8, 1), 2), CPU).infer(Images.of(PIXELS))
+    Network(ModelSpec(settings(TINY, 224), (8, 8, 1), 2), CPU).infer(Images.of(PIXELS))
     features()
     assert batches == [2] * 6
 

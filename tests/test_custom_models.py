@@ -9,7 +9,7 @@ from tests.test_learning import CPU, PLAIN, random_batches
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Images
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.learning.trainer import Trainer
 
@@ -18,20 +18,20 @@ BATCHES = random_batches(3, SHAPE)
 IMAGES = Images.of(np.random.default_rng(0).integers(256, size=(5, *SHAPE), dtype=np.uint8))
 
 
-def blueprint(name, **arguments):
+def spec(name, **arguments):
     model = Model(name="custom", target=f"tests.networks.{name}", arguments=arguments)
-    return Blueprint(model, SHAPE, 10)
+    return ModelSpec(model, SHAPE, 10)
 
 
 def trained(name, **arguments):
-    network = Network(blueprint(name, **arguments), CPU)
+    network = Network(spec(name, **arguments), CPU)
     Trainer(network, PLAIN, 16).fit(BATCHES, [0.1] * 3, torch.zeros(10))
     return network
 
 
 @pytest.mark.parametrize("name", ["Shuffled", "Tracking"])
 def test_the_weights_alone_decide_what_a_model_predicts(name):
-    client, server = trained(name), Network(blueprint(name), CPU)
+    client, server = trained(name), Network(spec(name), CPU)
     weights = client.weights()
     for network in (client, server):
         network.load(weights)
@@ -40,14 +40,14 @@ def test_the_weights_alone_decide_what_a_model_predicts(name):
 
 
 def test_first_weights_fit_the_constants_and_otherwise_follow_the_seed():
-    network = Network(blueprint("Shuffled"), CPU)
-    network.load(initial_weights(network.blueprint, 5))
+    network = Network(spec("Shuffled"), CPU)
+    network.load(initial_weights(network.spec, 5))
     assert network.model.body.first == network.model.body.order[0]
-    assert not np.array_equal(*(initial_weights(blueprint("Tracking"), seed) for seed in (0, 1)))
+    assert not np.array_equal(*(initial_weights(spec("Tracking"), seed) for seed in (0, 1)))
 
 
 def test_reassigned_buffers_and_counters_reach_the_server():
-    server = Network(blueprint("Tracking"), CPU)
+    server = Network(spec("Tracking"), CPU)
     start = int(server.model.body.steps)
     server.load(trained("Tracking").weights())
     body, means = server.model.body, [images.mean() for images, _ in BATCHES]

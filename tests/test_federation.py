@@ -18,7 +18,7 @@ from twopfl_flwr.data.images import Labelled
 from twopfl_flwr.data.partition import partition
 from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
 from twopfl_flwr.strategy import twopfl
 from twopfl_flwr.strategy.steering import Steering
@@ -40,7 +40,7 @@ def test_a_run_learns_and_records_itself(run):
     assert result["images_trained"] == 20 * 32 * sum(record["clients"] for record in job.rounds)
     assert validate(OmegaConf.load(job.folder / "config.yaml")).rounds == (4, 2, 2)
 
-    model = Blueprint(Model(name="compact"), (8, 8, 1), 10).build().eval()
+    model = ModelSpec(Model(name="compact"), (8, 8, 1), 10).build().eval()
     model.load_state_dict(safetensors.torch.load(job.model))
     test = load_dataset(compose([]).dataset, False).test
     guesses = model(to_tensor(test.images, torch.device("cpu"))).argmax(1).numpy()

@@ -20,13 +20,13 @@ from twopfl_flwr.errors import DeviceError, TwopflError
 from twopfl_flwr.gpu_check import networks, steps, suite
 from twopfl_flwr.gpu_check.bench import Bench
 from twopfl_flwr.learning import devices
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.learning.trainer import Trainer
 
 SHAPE = (8, 8, 1)
-SMALL = Blueprint(Model(name="small"), SHAPE, 10)
+SMALL = ModelSpec(Model(name="small"), SHAPE, 10)
 select = devices.select_devices.__wrapped__
 
 
@@ -99,9 +99,9 @@ class Skipping(nn.Module):
     ],
 )
 def test_a_graph_is_used_only_where_it_trains_alike(monkeypatch, said, layer, captured, warning):
-    blueprint = networks.WithLayer(SMALL.model, SHAPE, 10, layer=layer)
-    with TrainerPool(blueprint, TUNED, 16, stand_in(monkeypatch), 1).lend() as trainer:
-        plain = Trainer(Network(blueprint, CPU), TUNED, 16)
+    spec = networks.WithLayer(SMALL.model, SHAPE, 10, layer=layer)
+    with TrainerPool(spec, TUNED, 16, stand_in(monkeypatch), 1).lend() as trainer:
+        plain = Trainer(Network(spec, CPU), TUNED, 16)
         for one in (trainer, plain):
             one.network.model.head[0].calls = 0
             torch.manual_seed(0)
@@ -112,8 +112,8 @@ def test_a_graph_is_used_only_where_it_trains_alike(monkeypatch, said, layer, ca
 
 
 def test_a_custom_model_is_never_captured(monkeypatch):
-    blueprint = Blueprint(Model(name="custom", target="tests.networks.Linear"), SHAPE, 10)
-    with TrainerPool(blueprint, TUNED, 16, stand_in(monkeypatch), 1).lend() as trainer:
+    spec = ModelSpec(Model(name="custom", target="tests.networks.Linear"), SHAPE, 10)
+    with TrainerPool(spec, TUNED, 16, stand_in(monkeypatch), 1).lend() as trainer:
         assert (trainer.captured, trainer.replay_error) == (False, None)
 
 

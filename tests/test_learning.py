@@ -16,7 +16,7 @@ from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation, mix_up
 from twopfl_flwr.learning.batches import Lesson, draw
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.learning.optimiser import orthogonalise
 from twopfl_flwr.learning.pool import TrainerPool
@@ -54,16 +54,16 @@ def flatten(model):
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_three_steps_match_plain_sgd(name, device, bfloat16):
     """The tolerance is on the length of the difference, over the length of the update."""
-    blueprint, batches, offsets = (
-        Blueprint(Model(name=name), (28, 28, 1), 10),
+    spec, batches, offsets = (
+        ModelSpec(Model(name=name), (28, 28, 1), 10),
         random_batches(3),
         torch.linspace(-1, 1, 10),
     )
     # Without bfloat16, cuDNN still multiplies in TensorFloat-32.
     tolerance = 0.3 if bfloat16 or device != "cpu" else 0.02
     optimiser = PLAIN.but(bfloat16=bfloat16)
-    with TrainerPool(blueprint, optimiser, 16, (torch.device(device),), 1).lend() as trainer:
-        trainer.network.load(initial_weights(blueprint, 0))
+    with TrainerPool(spec, optimiser, 16, (torch.device(device),), 1).lend() as trainer:
+        trainer.network.load(initial_weights(spec, 0))
         reference = reference_model(trainer.network.model)
         trainer.fit(batches, [0.01] * 3, offsets)
         trained = flatten(trainer.network.model)
@@ -87,7 +87,7 @@ def test_three_steps_match_plain_sgd(name, device, bfloat16):
 def test_a_users_network_is_left_in_float32(monkeypatch):
     monkeypatch.setattr("twopfl_flwr.learning.trainer.has_bfloat16", lambda _: True)
     model = Model(name="custom", target="tests.networks.Masking")
-    network = Network(Blueprint(model, (28, 28, 1), 10), CPU)
+    network = Network(ModelSpec(model, (28, 28, 1), 10), CPU)
     before = network.weights()
     Trainer(network, TUNED, 16).fit(random_batches(1), [0.1], torch.zeros(10))
     assert not np.array_equal(before, network.weights())
@@ -95,7 +95,7 @@ def test_a_users_network_is_left_in_float32(monkeypatch):
 
 def test_the_step_never_reads_a_value_back():
     """Meta tensors have no values, so this fails on whatever would break a CUDA graph."""
-    network = Network(Blueprint(Model(name="compact"), (28, 28, 1), 10), torch.device("meta"))
+    network = Network(ModelSpec(Model(name="compact"), (28, 28, 1), 10), torch.device("meta"))
     trainer = Trainer(network, TUNED.but(bfloat16=False), 16)
     trainer.fit(random_batches(1), [0.1], torch.zeros(10))
     assert trainer.network.flat.is_meta
@@ -103,15 +103,15 @@ def test_the_step_never_reads_a_value_back():
 
 @needs_gpu
 def test_a_model_that_cannot_be_captured_still_trains(monkeypatch):
-    blueprint, build = Blueprint(Model(name="small"), (28, 28, 1), 10), Blueprint.build
+    spec, build = ModelSpec(Model(name="small"), (28, 28, 1), 10), ModelSpec.build
 
     def build_reading_values(self, *arguments):
         model = build(self, *arguments)
         model.head.register_forward_hook(lambda _, __, logits: logits * (logits.sum().item() != 0))
         return model
 
-    monkeypatch.setattr(Blueprint, "build", build_reading_values)
-    with TrainerPool(blueprint, TUNED, 16, (torch.device("cuda:0"),), 2).lend() as trainer:
+    monkeypatch.setattr(ModelSpec, "build", build_reading_values)
+    with TrainerPool(spec, TUNED, 16, (torch.device("cuda:0"),), 2).lend() as trainer:
         before = trainer.network.weights()
         trainer.fit(random_batches(2), [0.1] * 2, torch.zeros(10))
         assert 0 < np.abs(trainer.network.weights() - before).max() < np.inf
@@ -128,7 +128,7 @@ def test_a_job_learns_on_the_gpu(run):
     "shape", [(1, 1, 1), (2, 2, 1), (8, 8, 1), (5, 70, 3), (32, 32, 3), (99, 80, 1)]
 )
 def test_every_model_trains_on_every_shape(name, shape):
-    network = Network(Blueprint(Model(name=name), shape, 10), CPU)
+    network = Network(ModelSpec(Model(name=name), shape, 10), CPU)
     before = network.weights()
     Trainer(network, PLAIN, 2).fit(random_batches(1, shape, 2), [0.1], torch.zeros(10))
     logits, _ = network.infer(Images.of(np.zeros((1, *shape), np.uint8)))
@@ -218,11 +218,11 @@ def test_a_scattered_class_is_not_outvoted_by_a_crowd():
 
 
 def test_the_class_bias_is_seen_by_inference_alone():
-    network = Network(Blueprint(Model(name="small"), (8, 8, 1), 3), CPU)
+    network = Network(ModelSpec(Model(name="small"), (8, 8, 1), 3), CPU)
     images = Images.of(np.zeros((2, 8, 8), np.uint8))
     batch, weights = torch.rand(2, 1, 8, 8), network.weights()
     before, in_training = network.infer(images)[0], network.model.train()(batch)
-    weights[network.anatomy().class_bias] = [1, 2, 3]
+    weights[network.masks().class_bias] = [1, 2, 3]
     network.load(weights)
     assert torch.allclose(network.infer(images)[0] - before, torch.tensor([1.0, 2, 3]))
     assert torch.equal(network.model.train()(batch), in_training)

@@ -43,7 +43,7 @@ def test_other_errors_pass_through():
 
 
 def test_a_job_in_this_process_is_explained(run, monkeypatch):
-    monkeypatch.setattr("twopfl_flwr.learning.models.Blueprint.build", lambda *_: blame_a_file())
+    monkeypatch.setattr("twopfl_flwr.learning.models.ModelSpec.build", lambda *_: blame_a_file())
     with pytest.raises(TwopflError, match="machine ran out of memory"):
         run()
 

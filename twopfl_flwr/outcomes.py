@@ -27,6 +27,7 @@ class RoundRecord(Frozen):
     images_trained: int
     bytes: int
     seconds: float
+    cpu_seconds: float | None = None  # Of all clients. Deployed sites do not report theirs.
 
 
 class PhaseRecord(Frozen):

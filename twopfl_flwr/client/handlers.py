@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from flwr.app import RecordDict
 
+from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
-from twopfl_flwr.client.keepsakes import keep_advice, keep_model
 from twopfl_flwr.client.node import Node
 from twopfl_flwr.client.simulation import simulated_site
 from twopfl_flwr.client.site import Marker, Site
@@ -24,7 +24,7 @@ from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.messages import OtherClasses, Profile, Request, Task, to_record, weights_in
@@ -39,7 +39,7 @@ class _Equipment:
     mark: Marker | None
     pool: TrainerPool
     device: str
-    blueprint: Blueprint
+    spec: ModelSpec
 
 
 def describe(content: RecordDict, node: Node) -> RecordDict:
@@ -60,7 +60,7 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         unlabelled=len(site.unlabelled),
         scored_on=len(holdout.exam(site.data, share)),
         validated_on=len(site.data.val or ()),
-        channels=3 if equipment.blueprint.shape[2] == 3 else 1,
+        channels=3 if equipment.spec.shape[2] == 3 else 1,
         repeats=site.data.repeats + passed_over,
         fingerprint=site.data.fingerprint,
         scale=site.data.own_scale,
@@ -106,15 +106,15 @@ def _equip(settings: Settings, node: Node) -> _Equipment:
     site, mark = _site(settings, node)
     chosen = devices.select_devices(node.device or settings.device)
     with explained_memory_errors(), _lock:
-        blueprint, data = as_trained(settings.model, site.data, chosen[0])
+        spec, data = as_trained(settings.model, site.data, chosen[0])
         pool = _cached_pool(
-            blueprint,
+            spec,
             settings.recipe.optimiser,
             settings.recipe.batch_size,
             chosen,
             node.workers,
         )
-    return _Equipment(Site(site.name, data), mark, pool, devices.describe(chosen), blueprint)
+    return _Equipment(Site(site.name, data), mark, pool, devices.describe(chosen), spec)
 
 
 def _site(settings: Settings, node: Node) -> tuple[Site, Marker | None]:

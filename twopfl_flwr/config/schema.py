@@ -28,6 +28,7 @@ PositiveFraction = Annotated[float, Field(gt=0, le=1)]
 Distortion = Annotated[float, Field(ge=0, le=0.5)]
 Span = tuple[Fraction, Fraction]
 Scale = tuple[float, float]  # The stored values of a deep image that become black and white.
+ImportPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
 
@@ -130,14 +131,37 @@ class Phase(Frozen):
     threshold: Schedule | None
 
 
-class Method(Frozen):
+class MethodSettings(Frozen):
     name: str
     reveal_labels: bool
-    phases: tuple[Phase, ...]
+    # Either the phases that methods/twopfl.py is to run, or a class with its own arguments.
+    phases: tuple[Phase, ...] = ()
+    target: ImportPath | None = Field(None, exclude_if=lambda target: target is None)
+    arguments: dict[str, JsonValue] = Field({}, exclude_if=lambda arguments: not arguments)
+
+    @property
+    def label(self) -> str:
+        """What logs and reports call it."""
+        return str(self.target) if self.name == "custom" else self.name
+
+    @property
+    def uses_unlabelled(self) -> bool:
+        return bool(self.target) or any(phase.threshold for phase in self.phases)
+
+    @property
+    def is_labels_only(self) -> bool:
+        """Whether it trains on every true label and nothing else: the baseline for the rest."""
+        every_label = all({"I", "II"} <= set(phase.types) for phase in self.phases)
+        return every_label and not (self.uses_unlabelled or self.reveal_labels)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if [stage for phase in self.phases for stage in phase.stages] != [0, 1, 2]:
+        if bool(self.target) == bool(self.phases) or (self.arguments and not self.target):
+            raise ValueError(
+                "method.target and .arguments go with method=custom, as in "
+                "method=custom method.target=my_module.MyMethod."
+            )
+        if self.phases and [stage for phase in self.phases for stage in phase.stages] != [0, 1, 2]:
             raise ValueError("method.phases must cover stages 0, 1 and 2, once each and in order.")
         return self
 
@@ -204,7 +228,7 @@ class Model(Frozen):
     # A bare name, so that neither a server nor a model file can point timm at a path.
     backbone: Annotated[str, Field(pattern=r"^(timm/)?\w[\w.-]*$")] | None = None
     min_size: Annotated[PositiveCount, Field(le=4096)] | None = None
-    target: Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")] | None = None
+    target: ImportPath | None = None
     arguments: dict[str, JsonValue] = {}
     # Whether a backbone gets its own interpolation and least size, and a vision transformer the
     # size asked for. Not the user's to set: it is false only in what format 1 stored.
@@ -245,7 +269,7 @@ class Threshold(Frozen):
 class Settings(Frozen):
     dataset: DatasetSettings
     protocol: Protocol
-    method: Method
+    method: MethodSettings
     recipe: Recipe
     model: Model
     rounds: tuple[Count, Count, Count]

@@ -10,7 +10,7 @@ from torch import Tensor
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Model, Optimiser
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network, span
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.learning.trainer import Trainer
@@ -23,9 +23,9 @@ def require(condition: object, failure: str) -> None:
         raise TwopflError(failure)
 
 
-def blueprint(*words: str) -> Blueprint:
+def spec(*words: str) -> ModelSpec:
     model: Model = compose(words).model
-    return Blueprint(model, SHAPE, CLASSES, features=512 if model.frozen else None)
+    return ModelSpec(model, SHAPE, CLASSES, features=512 if model.frozen else None)
 
 
 @dataclass(frozen=True)
@@ -50,37 +50,37 @@ class Bench:
     def optimiser(self) -> Optimiser:
         return compose([]).recipe.optimiser.but(bfloat16=self.on_gpu)
 
-    def models(self) -> dict[str, Blueprint]:
+    def models(self) -> dict[str, ModelSpec]:
         if not self.on_gpu:
-            return {"compact": blueprint(), "backbone": self.backbone()}
+            return {"compact": spec(), "backbone": self.backbone()}
         names = ("small", "wide", "compact", "resnet18", "timm-frozen")
-        transformer = blueprint("model=timm", "model.backbone=vit_small_patch14_dinov2.lvd142m")
-        return {name: blueprint(f"model={name}") for name in names} | {
-            "backbone": blueprint("model=timm"),
+        transformer = spec("model=timm", "model.backbone=vit_small_patch14_dinov2.lvd142m")
+        return {name: spec(f"model={name}") for name in names} | {
+            "backbone": spec("model=timm"),
             "transformer": transformer,
         }
 
-    def backbone(self) -> Blueprint:
+    def backbone(self) -> ModelSpec:
         """One that enlarges its images."""
         if self.on_gpu:
-            return blueprint("model=timm", "model.min_size=224")
-        return blueprint("model=timm", "model.backbone=test_resnet.r160_in1k")
+            return spec("model=timm", "model.min_size=224")
+        return spec("model=timm", "model.backbone=test_resnet.r160_in1k")
 
-    def pool(self, blueprint: Blueprint, workers: int = 1, **optimiser: object) -> TrainerPool:
+    def pool(self, spec: ModelSpec, workers: int = 1, **optimiser: object) -> TrainerPool:
         settings = self.optimiser.but(**optimiser)
-        return TrainerPool(blueprint, settings, self.batch_size, self.devices, workers)
+        return TrainerPool(spec, settings, self.batch_size, self.devices, workers)
 
-    def plain(self, blueprint: Blueprint, device: torch.device, **optimiser: object) -> Trainer:
+    def plain(self, spec: ModelSpec, device: torch.device, **optimiser: object) -> Trainer:
         """A trainer without a graph."""
-        return Trainer(Network(blueprint, device), self.optimiser.but(**optimiser), self.batch_size)
+        return Trainer(Network(spec, device), self.optimiser.but(**optimiser), self.batch_size)
 
-    def reference(self, blueprint: Blueprint) -> Trainer:
-        return self.plain(blueprint, torch.device("cpu"), bfloat16=False, orthogonal_rate=0)
+    def reference(self, spec: ModelSpec) -> Trainer:
+        return self.plain(spec, torch.device("cpu"), bfloat16=False, orthogonal_rate=0)
 
     def train(self, trainer: Trainer, steps: int) -> tuple[Tensor, ...]:
         """How parameters, and the other weights, move in `steps` on noise. It is then undone."""
         network, rng = trainer.network, torch.Generator().manual_seed(0)
-        images = torch.rand(self.batch_size, *network.blueprint.input_shape, generator=rng)
+        images = torch.rand(self.batch_size, *network.spec.input_shape, generator=rng)
         targets = torch.eye(CLASSES)[torch.arange(self.batch_size) % CLASSES]
         batch = images.to(network.device).permute(0, 3, 1, 2), targets.to(network.device)
         start = network.weights()

@@ -6,7 +6,7 @@ import torch
 from timm.layers.drop import DropPath
 from torch import Tensor, nn
 
-from twopfl_flwr.learning.models import Blueprint, Classifier
+from twopfl_flwr.learning.models import Classifier, ModelSpec
 
 
 class Stateful(nn.Module):
@@ -55,7 +55,7 @@ class Reading(Dropping):
 
 
 @dataclass(frozen=True)
-class WithLayer(Blueprint):
+class WithLayer(ModelSpec):
     """A built-in model with one more layer before its head."""
 
     layer: type[nn.Module] = nn.Identity

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from twopfl_flwr.data.images import Images
 from twopfl_flwr.gpu_check import networks
-from twopfl_flwr.gpu_check.bench import CLASSES, SHAPE, Bench, blueprint, require
+from twopfl_flwr.gpu_check.bench import CLASSES, SHAPE, Bench, require, spec
 from twopfl_flwr.learning.devices import default_workers, has_bfloat16, prepare_thread
 from twopfl_flwr.learning.graphs import relative_error
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
 
@@ -23,7 +23,7 @@ _FLOAT32, _BFLOAT16 = 0.3, 0.5
 _INFERENCE_GIB = 4
 
 
-def replay(bench: Bench, model: Blueprint) -> str:
+def replay(bench: Bench, model: ModelSpec) -> str:
     with bench.pool(model).lend() as trainer:
         _require_graph(bench, trainer)
         error = _gradient_error(bench, trainer, _BFLOAT16)
@@ -57,7 +57,7 @@ def bfloat16(bench: Bench) -> str:
         return "not in this hardware, so training is in float32"
     measured = []
     for dtype, tolerance in ((torch.bfloat16, _BFLOAT16), (torch.float32, _FLOAT32)):
-        with bench.pool(blueprint(), bfloat16=dtype == torch.bfloat16).lend() as trainer:
+        with bench.pool(spec(), bfloat16=dtype == torch.bfloat16).lend() as trainer:
             ones = trainer.network.flat.new_ones(2, 2)
             with trainer.precision():
                 require((ones @ ones).dtype == dtype, f"Products are not in {dtype}.")
@@ -67,7 +67,7 @@ def bfloat16(bench: Bench) -> str:
 
 
 def custom_model(bench: Bench) -> str:
-    model = blueprint("model=custom", f"model.target={networks.__name__}.Stateful")
+    model = spec("model=custom", f"model.target={networks.__name__}.Stateful")
     with bench.pool(model, orthogonal_rate=0).lend() as trainer:
         require(not trainer.captured, "A custom model was captured.")
         found, speed = bench.train(trainer, 4), bench.speed(trainer)
@@ -100,7 +100,7 @@ def enlarged_inference(bench: Bench) -> str:
 def workers(bench: Bench) -> str:
     """All take the same steps at once, round after round."""
     count = default_workers(bench.devices, 1) if bench.on_gpu else 2
-    pool = bench.pool(blueprint(), count, orthogonal_rate=0)
+    pool = bench.pool(spec(), count, orthogonal_rate=0)
     together = threading.Barrier(pool.size, timeout=60)
     images = Images.of(np.zeros((bench.batch_size, *SHAPE), np.uint8))
 
@@ -128,8 +128,8 @@ def workers(bench: Bench) -> str:
     return f"{pool.size} side by side, updates within {error:.1%}, {speed:,.0f} images/s"
 
 
-def _with_layer(layer: type[nn.Module]) -> Blueprint:
-    return networks.WithLayer(blueprint().model, SHAPE, CLASSES, layer=layer)
+def _with_layer(layer: type[nn.Module]) -> ModelSpec:
+    return networks.WithLayer(spec().model, SHAPE, CLASSES, layer=layer)
 
 
 def _require_graph(bench: Bench, trainer: Trainer) -> None:
@@ -144,7 +144,7 @@ def _replay_error(trainer: Trainer) -> str:
 
 
 def _gradient_error(bench: Bench, trainer: Trainer, tolerance: float) -> float:
-    reference = bench.reference(trainer.network.blueprint)
+    reference = bench.reference(trainer.network.spec)
     error = relative_error(trainer.trial(0)[:1], reference.trial(0)[:1])
     require(error <= tolerance, f"Its gradient is {error:.1%} from the CPU's.")
     return error

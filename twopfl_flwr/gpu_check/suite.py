@@ -37,7 +37,7 @@ def run_checks(device: str) -> None:
 
 def _checks(bench: Bench, device: str, folder: Path) -> dict[str, Check]:
     checks: dict[str, Check] = {
-        name: partial(steps.replay, bench, blueprint) for name, blueprint in bench.models().items()
+        name: partial(steps.replay, bench, spec) for name, spec in bench.models().items()
     }
     if bench.on_gpu:
         checks["dropout"] = partial(steps.dropout, bench)

@@ -21,7 +21,7 @@ from twopfl_flwr.host import cores
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import inference_batch, prepare_thread
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
 from twopfl_flwr.storage import write_whole
 
@@ -31,14 +31,14 @@ _lock = threading.Lock()
 _in_memory: dict[tuple[int, int, Model], NDArray[np.float32]] = {}
 
 
-def as_trained(model: Model, data: Dataset, device: torch.device) -> tuple[Blueprint, Dataset]:
+def as_trained(model: Model, data: Dataset, device: torch.device) -> tuple[ModelSpec, Dataset]:
     """The part of the model that trains, and the data as that part sees it."""
     shape, features = data.train.images.shape, None
     if model.frozen:
         with _lock:
             data = data.with_images(lambda images: _features(model, images, device))
         features = data.train.images.shape[2]
-    return Blueprint(model, shape, len(data.classes), features), data
+    return ModelSpec(model, shape, len(data.classes), features), data
 
 
 def _features(model: Model, images: Images, device: torch.device) -> Images:

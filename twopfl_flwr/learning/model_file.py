@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.storage import checksum
 
@@ -33,13 +33,13 @@ class About(Frozen):
 
 def serialise(network: Network, classes: Sequence[str], scales: ModelScales) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
-    blueprint, state = network.blueprint, network.model.state_dict()
-    if blueprint.features:
-        state = replace(blueprint, features=None).build(pretrained=True).state_dict() | state
+    spec, state = network.spec, network.model.state_dict()
+    if spec.features:
+        state = replace(spec, features=None).build(pretrained=True).state_dict() | state
     about = About(
         format=FORMAT,
-        model=blueprint.model,
-        shape=blueprint.shape,
+        model=spec.model,
+        shape=spec.shape,
         classes=tuple(classes),
         scales=scales,
     )
@@ -54,7 +54,7 @@ def serialise(network: Network, classes: Sequence[str], scales: ModelScales) -> 
 
 def read(path: Path, device: torch.device) -> tuple[Network, About]:
     about, tensors = _read_whole(path)
-    network = Network(Blueprint(about.model, about.shape, len(about.classes)), device)
+    network = Network(ModelSpec(about.model, about.shape, len(about.classes)), device)
     try:
         network.model.load_state_dict(tensors)
     except RuntimeError as error:

@@ -57,7 +57,7 @@ class _UsersClassifier(Classifier):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     """All that it takes to build a model again."""
 
     model: Model

@@ -14,7 +14,7 @@ from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import inference_batch
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.randomness import draws, seeded
 from twopfl_flwr.learning.state import Bindings, Snapshot
 from twopfl_flwr.seeding import generator
@@ -23,7 +23,7 @@ _ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class ParameterMasks:
     """The parts of the weight vector that the server has to know."""
 
     variances: NDArray[np.bool_]
@@ -38,12 +38,12 @@ class Network:
     """
 
     def __init__(
-        self, blueprint: Blueprint, device: torch.device, pretrained: bool = False, seed: int = 0
+        self, spec: ModelSpec, device: torch.device, pretrained: bool = False, seed: int = 0
     ) -> None:
-        self.blueprint = blueprint
+        self.spec = spec
         self.device = device
-        self.model = blueprint.build(pretrained, seed).to(device)
-        self.custom = bool(blueprint.model.target)
+        self.model = spec.build(pretrained, seed).to(device)
+        self.custom = bool(spec.model.target)
         self.parameters = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         saved = {id(tensor): tensor for tensor in self.model.state_dict(keep_vars=True).values()}
         others = [t for t in saved.values() if t.is_floating_point() and not t.requires_grad]
@@ -90,7 +90,7 @@ class Network:
     @contextmanager
     def _trial(self, training: bool) -> Iterator[bool]:
         """A forward pass on noise, which is undone at the end. Yields whether it drew."""
-        shape, rng = (2, *self.blueprint.input_shape), torch.Generator().manual_seed(0)
+        shape, rng = (2, *self.spec.input_shape), torch.Generator().manual_seed(0)
         images = torch.rand(shape, generator=rng).to(self.device).permute(0, 3, 1, 2)
         before = Snapshot(self.model)
         with torch.no_grad():
@@ -136,10 +136,10 @@ class Network:
         weights = set(map(id, self._tensors))
         return [buffer.to_dense() for buffer in self.model.buffers() if id(buffer) not in weights]
 
-    def anatomy(self) -> Anatomy:
+    def masks(self) -> ParameterMasks:
         named = self.model.named_buffers()
         variances = [buffer for name, buffer in named if name.endswith("running_var")]
-        return Anatomy(self._mask(variances), self._mask([self.model.class_bias]))
+        return ParameterMasks(self._mask(variances), self._mask([self.model.class_bias]))
 
     def _mask(self, tensors: Sequence[Tensor]) -> NDArray[np.bool_]:
         wanted = set(map(id, tensors))
@@ -151,7 +151,7 @@ class Network:
     @property
     def inference_batch(self) -> int:
         body = self.model.body
-        size = body.size if isinstance(body, Backbone) else self.blueprint.input_shape
+        size = body.size if isinstance(body, Backbone) else self.spec.input_shape
         return inference_batch(self.device, size)
 
     @torch.no_grad()
@@ -176,12 +176,12 @@ class Network:
         return logits, features
 
 
-def initial_weights(blueprint: Blueprint, seed: int) -> NDArray[np.float32]:
+def initial_weights(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
     cpu, own_seed = torch.device("cpu"), int(generator(seed, "model").integers(2**63))
-    network = Network(blueprint, cpu, pretrained=True, seed=own_seed)
+    network = Network(spec, cpu, pretrained=True, seed=own_seed)
     if network.custom:
         # Weights may have been derived from random constants, which must be everyone's.
-        common = Network(blueprint, cpu)
+        common = Network(spec, cpu)
         if not all(map(torch.equal, network.constants(), common.constants())):
             return common.weights()
     return network.weights()

@@ -12,7 +12,7 @@ import torch
 
 from twopfl_flwr.config.schema import Optimiser
 from twopfl_flwr.data.images import Images
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
 
@@ -31,13 +31,13 @@ class TrainerPool:
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        spec: ModelSpec,
         optimiser: Optimiser,
         batch_size: int,
         devices: tuple[torch.device, ...],
         workers: int,
     ) -> None:
-        self._blueprint, self._optimiser, self._batch_size = blueprint, optimiser, batch_size
+        self._spec, self._optimiser, self._batch_size = spec, optimiser, batch_size
         # All are made now, because work on other threads can spoil a graph's capture.
         self._capturing = devices[0].type == "cuda"
         if self._capturing:
@@ -68,7 +68,7 @@ class TrainerPool:
     def _make(self, device: torch.device) -> _Worker:
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         with _on(stream):
-            trainer = Trainer(Network(self._blueprint, device), self._optimiser, self._batch_size)
+            trainer = Trainer(Network(self._spec, device), self._optimiser, self._batch_size)
             self._capturing = self._capturing and trainer.capture()
         return trainer, stream
 
@@ -92,9 +92,9 @@ class TrainerPool:
     def _rehearse(self, trainer: Trainer) -> None:
         """A step and a full batch of inference. The allocator keeps what they took."""
         trainer.trial(0)
-        blueprint, network = self._blueprint, trainer.network
-        count = self._batch_size if blueprint.features else network.inference_batch
-        network.infer(Images.of(np.zeros((count, *blueprint.input_shape), np.uint8)))
+        spec, network = self._spec, trainer.network
+        count = self._batch_size if spec.features else network.inference_batch
+        network.infer(Images.of(np.zeros((count, *spec.input_shape), np.uint8)))
 
 
 def _queue_of(workers: list[_Worker]) -> SimpleQueue[_Worker]:

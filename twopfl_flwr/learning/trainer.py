@@ -11,7 +11,7 @@ from twopfl_flwr.config.schema import Optimiser
 from twopfl_flwr.learning import graphs
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import has_bfloat16
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import Momentum
 from twopfl_flwr.learning.randomness import seeded
@@ -26,14 +26,12 @@ class Trainer:
     def __init__(self, network: Network, optimiser: Optimiser, batch_size: int) -> None:
         self.network = network
         self._optimiser = Momentum(network, optimiser)
-        device, blueprint = network.device, network.blueprint
-        self._images = torch.zeros(batch_size, *blueprint.input_shape, device=device).permute(
-            0, 3, 1, 2
-        )
-        self._targets = torch.zeros(batch_size, blueprint.classes, device=device)
-        self._logit_offsets = torch.zeros(blueprint.classes, device=device)
+        device, spec = network.device, network.spec
+        self._images = torch.zeros(batch_size, *spec.input_shape, device=device).permute(0, 3, 1, 2)
+        self._targets = torch.zeros(batch_size, spec.classes, device=device)
+        self._logit_offsets = torch.zeros(spec.classes, device=device)
         self._rate = torch.zeros((), device=device)
-        self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(blueprint, device)
+        self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(spec, device)
         self._run: Callable[[], None] = self._step
         self.replay_error: float | None = None
         self._seed, self._draws = 0, network.draws(training=True)
@@ -123,10 +121,10 @@ class Trainer:
         return [gradient, *change.tensor_split([len(gradient)])]
 
 
-def _suits_bfloat16(blueprint: Blueprint, device: torch.device) -> bool:
+def _suits_bfloat16(spec: ModelSpec, device: torch.device) -> bool:
     """A user's own module may fail in it, and on a CPU many backbones run slower in it."""
-    model = blueprint.model
+    model = spec.model
     # oneDNN's bfloat16 gradients are garbage where a convolution strides over a single pixel.
-    strides_over_one = model.name == "resnet18" and min(blueprint.shape[:2]) <= 16
+    strides_over_one = model.name == "resnet18" and min(spec.shape[:2]) <= 16
     suits_cpu = not (model.backbone or strides_over_one)
     return has_bfloat16(device) and not model.target and (device.type != "cpu" or suits_cpu)

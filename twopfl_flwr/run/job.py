@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from flwr.serverapp import Grid
 
-from twopfl_flwr.client.keepsakes import keep_advice
+from twopfl_flwr.client.artifacts import keep_advice
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.console import show_log
@@ -120,18 +120,16 @@ def _train(
     folder.keep_rounds(max(state.rounds - 1, 0))
     device = devices.select_devices(settings.device)[0]
     with ExitStack() as stack:
-        blueprint, dataset = as_trained(
-            settings.model, dataset.with_channels(state.shape[2]), device
-        )
+        spec, dataset = as_trained(settings.model, dataset.with_channels(state.shape[2]), device)
         shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
         if settings.tensorboard:
             shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
-        network = Network(blueprint, device)
+        network = Network(spec, device)
         # Through the network, which completes a format 1 checkpoint of a custom model.
-        network.load(initial_weights(blueprint, settings.seed) if weights is None else weights)
+        network.load(initial_weights(spec, settings.seed) if weights is None else weights)
         arrays = to_record(network.weights())
         recorder = Recorder(folder, state, dataset, network, shows, started)
-        strategy = TwoPFL(settings, roll, state.progress, recorder, network.anatomy())
+        strategy = TwoPFL(settings, roll, state.progress, recorder, network.masks())
         weights = from_record(strategy.start(grid, arrays).arrays)
         if fault := recorder.collapse(settings):
             # The checkpoint keeps the weights. Resuming would not help, so is not offered.

@@ -9,7 +9,7 @@ from twopfl_flwr.config import saved
 from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, RESULT
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.learning.models import Blueprint
+from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.run import checkpoint
 from twopfl_flwr.storage import write_whole
@@ -29,7 +29,7 @@ def restore_model(folder: Path) -> None:
     model = saved.read(folder / CONFIG).model
     features = Backbone(model, state.shape, pretrained=False).features if model.frozen else None
     network = Network(
-        Blueprint(model, state.shape, len(state.classes), features), torch.device("cpu")
+        ModelSpec(model, state.shape, len(state.classes), features), torch.device("cpu")
     )
     network.load(weights)
     write_whole(path, model_file.serialise(network, state.classes, state.scales))

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.learning.network import Anatomy
+from twopfl_flwr.learning.network import ParameterMasks
 from twopfl_flwr.messages import Profile, Task, Training, Update, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
 from twopfl_flwr.strategy.anchors import next_anchors
@@ -37,10 +37,10 @@ class TwoPFL(Strategy):
         roll: Roll,
         progress: Progress,
         observer: Observer,
-        anatomy: Anatomy,
+        masks: ParameterMasks,
     ) -> None:
         self._settings, self._roll, self._progress = settings, roll, progress
-        self._observer, self._anatomy = observer, anatomy
+        self._observer, self._masks = observer, masks
         self._census = Census(settings, roll.known.values())
         self._classes = len(self._census.labels_by_class)
         self._steering = Steering(settings, self._classes, progress.course)
@@ -72,7 +72,7 @@ class TwoPFL(Strategy):
             arrays = self._exchange(grid, number, arrays) or arrays
             self._learn_from(number)
             weights = from_record(arrays)
-            weights[self._anatomy.class_bias] = np.add(progress.bias or 0, progress.shift or 0)
+            weights[self._masks.class_bias] = np.add(progress.bias or 0, progress.shift or 0)
             arrays = to_record(weights)
             progress.last_round = self._round_record(number, time.perf_counter() - started)
             self._observer.progressed(weights)
@@ -160,7 +160,7 @@ class TwoPFL(Strategy):
             labels_lost = not closing and not self._tally.true_labels
             if self._roll.round_stands(number, len(there - self._unanswered), labels_lost):
                 break
-        self._tally.bytes = transfers * self._anatomy.variances.size * np.float32().nbytes
+        self._tally.bytes = transfers * self._masks.variances.size * np.float32().nbytes
         ended = self._steering.follows_phase(number)
         self._observer.exchange_ended(
             self._tally, self._phase_record(number - 1) if ended else None
@@ -189,7 +189,7 @@ class TwoPFL(Strategy):
                 continue
             self._tally.uploads += "weights" in reply.content
             try:
-                report, weights = vet(reply.content, task, client, self._anatomy.variances)
+                report, weights = vet(reply.content, task, client, self._masks.variances)
             except Unsound as reason:
                 self._roll.drop(node, str(reason))
                 continue

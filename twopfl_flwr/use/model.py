@@ -68,7 +68,7 @@ class Model:
         if not files:
             raise DataProblems(path, problems)
         reader = FileReader(root, declared, self.scales, site)
-        pixels = reader.read(files, self.network.blueprint.shape[:2])
+        pixels = reader.read(files, self.network.spec.shape[:2])
         probabilities = self._infer(_batches(pixels))
         return Predictions(reader.files, self.classes, probabilities, problems + reader.finish())
 
@@ -78,7 +78,7 @@ class Model:
         export(self.network, self.classes, self.scales, user_path(path))
 
     def _predict_arrays(self, arrays: dict[str, Images]) -> Predictions:
-        size = self.network.blueprint.shape[:2]
+        size = self.network.spec.shape[:2]
         batches = (
             resized(images[start : start + _BATCH], size)
             for images in arrays.values()
@@ -88,7 +88,7 @@ class Model:
         return Predictions(names, self.classes, self._infer(batches))
 
     def _infer(self, batches: Iterable[Images]) -> NDArray[np.float32]:
-        channels, parts = self.network.blueprint.shape[2], [np.empty((0, len(self.classes)), "f4")]
+        channels, parts = self.network.spec.shape[2], [np.empty((0, len(self.classes)), "f4")]
         for images in batches:
             logits, _ = self.network.infer(images.with_channels(channels))
             parts.append(logits.softmax(1).cpu().numpy())

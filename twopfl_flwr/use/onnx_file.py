@@ -35,9 +35,9 @@ def export(network: Network, classes: Sequence[str], scales: ModelScales, path: 
     if path.suffix.lower() != ".onnx":
         raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
     # A copy, as the exporter takes weights that share one vector for one weight.
-    model = network.blueprint.build()
+    model = network.spec.build()
     model.load_state_dict(network.model.state_dict())
-    example = torch.zeros(2, *network.blueprint.shape, dtype=torch.uint8)
+    example = torch.zeros(2, *network.spec.shape, dtype=torch.uint8)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -58,7 +58,7 @@ def export(network: Network, classes: Sequence[str], scales: ModelScales, path: 
         del node.metadata_props[:]  # Stack traces, with this machine's paths.
     about = {
         "classes": json.dumps(list(classes)),
-        "shape": json.dumps(network.blueprint.shape),
+        "shape": json.dumps(network.spec.shape),
         "scales": scales.model_dump_json(),
         "preprocessing": _PREPARATION,
     }
