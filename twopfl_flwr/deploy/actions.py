@@ -113,7 +113,7 @@ def status(arguments: Namespace) -> None:
         nodes, jobs = control.nodes(), len(control.unfinished())
     log.info("Serving on %s; %d jobs running", folder.address(), jobs)
     for name, public in folder.sites().items():
-        online = public in nodes and nodes[public].status == "online"
+        online = public in nodes and nodes[public].online
         log.info("  %s: %s", name, "online" if online else "offline")
 
 

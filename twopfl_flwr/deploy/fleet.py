@@ -1,4 +1,4 @@
-"""What a site asks the server itself, beside its SuperNode, on internals of the pinned Flower."""
+"""Requests that a site makes to the server directly, and not through its SuperNode."""
 
 import os
 import ssl
@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.flower_internals import refuses_run
 
 _TIMEOUT_SECONDS = 10
 # Flower refuses a clock 5 s fast or 305 s slow. These allow for a server's time in whole seconds.
@@ -58,34 +59,22 @@ def check_clock(folder: SiteFolder) -> None:
 
 
 def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
-    """Whether the server would refuse a reply to this run. Silence may be the network's fault."""
-    # Imported here, as `status` must be quick.
-    from flwr.proto.node_pb2 import Node
-    from flwr.proto.run_pb2 import GetRunRequest
-    from flwr.supernode.fleet_http_client import FleetHttpClient
-    from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
-
+    """Whether the run is over. An unreachable server does not count: the network may be down."""
     key = load_ssh_private_key(folder.key.read_bytes(), None)
     assert isinstance(key, EllipticCurvePrivateKey)  # The SuperNode started with it.
-    with FleetHttpClient(
-        f"https://{folder.invitation().server}",
-        interceptors=[NodeAuthHttpInterceptor(key, key.public_key())],
-        verify=_trust(folder),
-        timeout=_TIMEOUT_SECONDS,
-    ) as server:
-        try:
-            server.GetRun(GetRunRequest(node=Node(node_id=node), run_id=run))
-        except httpx.HTTPStatusError as error:
-            return error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
-        except httpx.TransportError:
-            return False
-    return False
+    try:
+        return refuses_run(_url(folder), _trust(folder), key, node, run, _TIMEOUT_SECONDS)
+    except httpx.TransportError:
+        return False
 
 
 def _get(folder: SiteFolder) -> httpx.Response:
     os.environ.update(loopback_without_proxy())
-    address = f"https://{folder.invitation().server}"
-    return httpx.get(address, verify=_trust(folder), timeout=_TIMEOUT_SECONDS)
+    return httpx.get(_url(folder), verify=_trust(folder), timeout=_TIMEOUT_SECONDS)
+
+
+def _url(folder: SiteFolder) -> str:
+    return f"https://{folder.invitation().server}"
 
 
 def _trust(folder: SiteFolder) -> ssl.SSLContext:

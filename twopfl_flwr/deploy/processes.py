@@ -1,7 +1,6 @@
 """Starts Flower's programs and nginx so that none outlives the command that started it."""
 
 import os
-import re
 import shlex
 import signal
 import subprocess
@@ -19,7 +18,6 @@ from twopfl_flwr.host import stop_with_parent
 from twopfl_flwr.storage import explained
 
 _STOP_SECONDS = 10
-_FLOWERS_OWN = re.compile(r"\S{0,6}(DEBUG|INFO|WARNING|ERROR) *\S{0,5}:|Successfully installed")
 _BIN = Path(sys.executable).parent
 
 
@@ -60,10 +58,6 @@ def open_log(path: Path) -> IO[str]:
         if path.exists():
             path.replace(path.with_suffix(".previous.log"))
         return path.open("w", buffering=1, encoding="utf-8")
-
-
-def is_flowers_own(line: str) -> bool:
-    return bool(_FLOWERS_OWN.match(line))
 
 
 @contextmanager

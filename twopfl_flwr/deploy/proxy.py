@@ -11,12 +11,9 @@ import socket
 from twopfl_flwr.deploy.folders import ServerFolder
 from twopfl_flwr.deploy.processes import Command
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.flower_internals import FLEET_CALLS, FLEET_PATH
 from twopfl_flwr.storage import write_whole
 
-_CALLS = (
-    "activate-node|deactivate-node|send-node-heartbeat|pull-messages|push-messages|get-run|get-fab"
-    "|push-object|pull-object|confirm-message-received"
-)
 # Relative paths start at this file's folder, so no user's text gets into it.
 _CONFIG = """\
 daemon off;
@@ -44,9 +41,9 @@ http {{
         ssl_protocols TLSv1.2 TLSv1.3;
         client_max_body_size 64m;  # Flower cuts weights into smaller pieces.
         # The address is built afresh from the match, so no other path can be smuggled through.
-        location ~ ^/v1/fleet/({calls})$ {{
+        location ~ ^{fleet}/({calls})$ {{
             limit_except POST {{ deny all; }}
-            proxy_pass https://superlink/v1/fleet/$1;
+            proxy_pass https://superlink{fleet}/$1;
             proxy_http_version 1.1;
             proxy_set_header Connection "";
             proxy_request_buffering off;
@@ -66,9 +63,10 @@ def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Co
     hosts = [f"[{listen}]" if ":" in listen else listen] if listen else _everywhere(folder)
     lines = " ".join(f"listen {host}:{port} ssl;" for host in hosts)
     config = folder.state / "nginx.conf"
-    write_whole(
-        config, _CONFIG.format(listen=lines, superlink=superlink_port, calls=_CALLS).encode()
+    text = _CONFIG.format(
+        listen=lines, superlink=superlink_port, fleet=FLEET_PATH, calls="|".join(FLEET_CALLS)
     )
+    write_whole(config, text.encode())
     return Command([nginx, "-p", str(folder.state), "-c", str(config)])
 
 

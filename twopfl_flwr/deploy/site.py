@@ -18,15 +18,9 @@ import tomli_w
 from twopfl_flwr.data.cache import CACHE_VARIABLE
 from twopfl_flwr.deploy.fleet import check_clock, unreachable
 from twopfl_flwr.deploy.folders import SiteFolder
-from twopfl_flwr.deploy.processes import (
-    Command,
-    alone_in,
-    flower,
-    is_flowers_own,
-    open_log,
-    running,
-)
+from twopfl_flwr.deploy.processes import Command, alone_in, flower, open_log, running
 from twopfl_flwr.errors import DeviceError, TwopflError
+from twopfl_flwr.flower_internals import is_flower_log, reports_connection
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
 
@@ -143,14 +137,14 @@ def _run_node(
             # Even on a full disk the pipe must be drained, or its writer would hang.
             with suppress(OSError, ValueError):
                 own_log.write(line)
-            if show and line.strip() and not is_flowers_own(line):
+            if show and line.strip() and not is_flower_log(line):
                 log.info("%s", line.rstrip())
 
     with running(node_command, subprocess.PIPE) as node:
         lines = iter(node.stdout or ())
         for line in lines:
             relay([line], False)
-            if "SuperNode ID:" in line:
+            if reports_connection(line):
                 break
         else:
             return False

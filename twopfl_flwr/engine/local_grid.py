@@ -16,7 +16,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
-from twopfl_flwr.engine.flower_internals import Run, become_server, set_message_id
+from twopfl_flwr.flower_internals import Run, become_server, set_message_id
 from twopfl_flwr.learning.cancellation import Cancelled, cancelled_by
 
 _FIRST_NODE_ID = 2  # Flower gives 1 to the server.

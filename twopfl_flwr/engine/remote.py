@@ -5,20 +5,22 @@ import re
 import tempfile
 from pathlib import Path
 
-from flwr.proto.federation_config_pb2 import SimulationConfig
-
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.deploy.control import Control, connect
 from twopfl_flwr.deploy.folders import ServerFolder
-from twopfl_flwr.deploy.processes import flower, is_flowers_own, running
+from twopfl_flwr.deploy.processes import flower, running
 from twopfl_flwr.deploy.server import reach
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.flower_internals import (
+    Simulation,
+    exception_message,
+    is_flower_log,
+    starts_traceback,
+)
 from twopfl_flwr.host import free_port
 from twopfl_flwr.run.folder import resume_hint
 
 log = logging.getLogger(__name__)
-# What Flower logs when the app raises. A traceback follows.
-_RAISED = ("raised an exception", "An exception was raised")
 _OUR_ERROR = re.compile(r"\btwopfl_flwr[\w.]*\.[A-Z]\w+: ")
 
 
@@ -30,10 +32,10 @@ def deploy(settings: Settings) -> None:
 def simulate(settings: Settings) -> None:
     from twopfl_flwr.learning.devices import process_share, select_devices
 
-    nodes = SimulationConfig(
-        num_supernodes=settings.protocol.clients,
-        client_resources_num_cpus=settings.threads,
-        client_resources_num_gpus=process_share(select_devices(settings.device), settings.workers),
+    nodes = Simulation(
+        nodes=settings.protocol.clients,
+        cpus_per_node=settings.threads,
+        gpus_per_node=process_share(select_devices(settings.device), settings.workers),
     )
     with tempfile.TemporaryDirectory() as home:
         port, path = free_port(), Path(home, "superlink.log")
@@ -61,9 +63,9 @@ def _follow(control: Control, run: int, settings: Settings) -> None:
     try:
         for chunk in control.log(run):
             for line in chunk.splitlines(keepends=True):
-                if trace or any(sign in line for sign in _RAISED):
+                if trace or starts_traceback(line):
                     trace.append(line)
-                elif not is_flowers_own(line):
+                elif not is_flower_log(line):
                     print(line, end="", flush=True)
         failure, finished = control.failure(run), True
     except KeyboardInterrupt:
@@ -75,5 +77,5 @@ def _follow(control: Control, run: int, settings: Settings) -> None:
     if failure is None:
         return
     if any(map(_OUR_ERROR.search, trace)):
-        raise TwopflError(failure.partition("exception: ")[2] or failure)
+        raise TwopflError(exception_message(failure))
     raise TwopflError(f"The job ended early: {failure}\n{''.join(trace)}{resume_hint(settings)}")

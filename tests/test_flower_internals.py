@@ -1,0 +1,212 @@
+"""These fail when Flower changes something that twopfl_flwr/flower_internals.py relies on."""
+
+import ast
+import inspect
+import logging
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+
+import flwr
+import pytest
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+
+from twopfl_flwr import flower_internals as internals
+
+FLOWER = Path(flwr.__file__).parent
+MODULE = Path(internals.__file__)
+PUBLIC = (
+    "flwr.app",
+    "flwr.clientapp",
+    "flwr.clientapp.mod",
+    "flwr.serverapp",
+    "flwr.serverapp.strategy",
+)
+EXEMPT = {MODULE, MODULE.parent / "strategy/deployed_roll.py"}
+CONNECT = "server_address insecure root_certificates interceptors"
+# The leading parameters. Any later ones must have defaults.
+SIGNATURES = {
+    "cli.build:build_fab_from_files": "files",
+    "cli.install:install_from_fab": "fab_file install_dir skip_prompt",
+    "clientapp.utils:get_load_client_app_fn": "default_app_ref app_path multi_app",
+    "supercore.control:ControlHttpClient.from_server_address": CONNECT,
+    "supercore.heartbeat:HeartbeatSender": "heartbeat_fn",
+    "supercore.heartbeat:make_task_heartbeat_fn_http": "client",
+    "supercore.interceptors:RuntimeTokenHttpInterceptor": "token",
+    "supercore.run:Run.create_empty": "run_id",
+    "supercore.runtime:RuntimeHttpClient.from_server_address": CONNECT,
+    "supernode.fleet_http_client:FleetHttpClient": "base_url interceptors verify timeout",
+    "supernode.node_auth_http_interceptor:NodeAuthHttpInterceptor": "private_key public_key",
+    "supernode.runtime.run_clientapp:pull_task_input": "client",
+    "supernode.runtime.run_clientapp:push_message": "client message context",
+    "supernode.runtime.run_clientapp:push_task_output": "client context sub_status details",
+}
+# Attributes, or the fields of a dataclass or a protobuf message.
+MEMBERS = {
+    "common.constant:ErrorCode": "UNKNOWN CLIENT_APP_CRASHED",
+    "common.constant:Status": "FINISHED",
+    "common.constant:SubStatus": "COMPLETED",
+    "proto.control_pb2:ListNodesResponse": "nodes_info",
+    "proto.control_pb2:ListRunsRequest": "run_id",
+    "proto.control_pb2:ListRunsResponse": "run_dict",
+    "proto.control_pb2:RegisterNodeRequest": "public_key",
+    "proto.control_pb2:RegisterNodeResponse": "node_id",
+    "proto.control_pb2:StartRunRequest": "fab override_config override_federation_config",
+    "proto.control_pb2:StartRunResponse": "run_id",
+    "proto.control_pb2:StopRunRequest": "run_id",
+    "proto.control_pb2:StreamLogsRequest": "run_id",
+    "proto.control_pb2:StreamLogsResponse": "log_output",
+    "proto.control_pb2:UnregisterNodeRequest": "node_id",
+    "proto.fab_pb2:Fab": "hash_str content",
+    "proto.federation_config_pb2:SimulationConfig": (
+        "num_supernodes client_resources_num_cpus client_resources_num_gpus"
+    ),
+    "proto.node_pb2:Node": "node_id",
+    "proto.node_pb2:NodeInfo": "node_id public_key status",
+    "proto.run_pb2:GetRunRequest": "node run_id",
+    "proto.run_pb2:Run": "status",
+    "proto.run_pb2:RunStatus": "status sub_status details",
+    "proto.runtime_pb2:AcquireTaskRequest": "supported_task_types",
+    "proto.runtime_pb2:AcquireTaskResponse": "token",
+    "supercore.constant:NodeStatus": "ONLINE UNREGISTERED",
+    "supercore.constant:TaskType": "CLIENT_APP",
+    "supercore.control:ControlHttpClient": (
+        "ListNodes RegisterNode UnregisterNode StartRun StreamLogs ListRuns StopRun close"
+    ),
+    "supercore.fab:Fab": "hash_str content",
+    "supercore.heartbeat:HeartbeatSender": "start stop is_running",
+    "supercore.run:Run": "run_id fab_id fab_version",
+    "supercore.runtime:RuntimeHttpClient": "AcquireTask close",
+    "supernode.fleet_http_client:FleetHttpClient": "GetRun",
+}
+
+
+def flower_imports(source):
+    """Pairs of a module and a name from it, which is None for a plain `import`."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            found = [(node.module or "", alias.name) for alias in node.names]
+        elif isinstance(node, ast.Import):
+            found = [(alias.name, None) for alias in node.names]
+        else:
+            continue
+        yield from (pair for pair in found if pair[0].partition(".")[0] == "flwr")
+
+
+def private_imports(source):
+    return [
+        (module, name)
+        for module, name in flower_imports(source)
+        if module not in PUBLIC or name not in import_module(module).__all__
+    ]
+
+
+def flower_strings(file):
+    nodes = ast.walk(ast.parse((FLOWER / file).read_bytes()))
+    return [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
+
+
+def test_no_other_module_imports_flowers_private_names():
+    files = set(MODULE.parent.rglob("*.py")) - EXEMPT
+    assert {file: found for file in files if (found := private_imports(file.read_bytes()))} == {}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import flwr",
+        "from flwr import common",
+        "from flwr.clientapp import utils",
+        "def late():\n    from flwr.common.constant import ErrorCode",
+    ],
+)
+def test_that_guard_sees_each_kind_of_import(source):
+    assert private_imports(source)
+
+
+def test_importing_the_module_does_not_import_flower():
+    script = (
+        "import sys, twopfl_flwr.flower_internals, twopfl_flwr.deploy.site;"
+        "print(sorted({'torch', 'flwr'} & set(sys.modules)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_every_lazy_import_resolves():
+    for module, name in flower_imports(MODULE.read_bytes()):
+        resolve_name(f"{module}.{name}")
+    assert internals.ErrorCode is resolve_name("flwr.common.constant:ErrorCode")
+    assert not hasattr(internals, "Missing")
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    expected = SIGNATURES[name].split()
+    found = list(inspect.signature(resolve_name(f"flwr.{name}")).parameters.values())
+    assert [one.name for one in found[: len(expected)]] == expected
+    assert all(one.default is not one.empty for one in found[len(expected) :])
+
+
+@pytest.mark.parametrize("name", MEMBERS)
+def test_members(name):
+    kind = resolve_name(f"flwr.{name}")
+    if name.startswith("proto."):
+        found = kind.DESCRIPTOR.fields_by_name
+    else:
+        found = [*dir(kind), *inspect.get_annotations(kind)]
+    assert set(MEMBERS[name].split()) <= set(found)
+
+
+def test_a_task_arrives_in_the_order_of_its_fields():
+    pull = resolve_name("flwr.supernode.runtime.run_clientapp:pull_task_input")
+    kinds = inspect.signature(pull, eval_str=True).return_annotation.__args__
+    assert [kind.__name__ for kind in kinds] == ["Message", "Context", "Run", "Fab"]
+
+
+@pytest.mark.parametrize(
+    ("text", "file"),
+    [
+        (internals._INSTALLED, "cli/install.py"),
+        (internals._CONNECTED, "supernode/start_client_internal.py"),
+        (internals._RAISED[0], "superlink/runtime/run_serverapp.py"),
+        (internals._RAISED[0], "simulation/app.py"),
+        (internals._RAISED[1], "server/superlink/fleet/vce/backend/raybackend.py"),
+        (f"failed with {internals._BEFORE_EXCEPTION}", "superlink/runtime/run_serverapp.py"),
+        (f"failed with {internals._BEFORE_EXCEPTION}", "simulation/app.py"),
+    ],
+)
+def test_flower_still_writes_the_text_that_we_match(text, file):
+    assert any(text in string for string in flower_strings(file))
+
+
+@pytest.mark.parametrize("colored", [False, True])
+@pytest.mark.parametrize("level", ["DEBUG", "INFO", "WARNING", "ERROR"])
+def test_flowers_log_lines_are_told_from_the_apps(level, colored):
+    handler = resolve_name("flwr.supercore.logger:ConsoleHandler")(colored=colored)
+    record = logging.makeLogRecord({"levelname": level, "msg": "text"})
+    assert internals.is_flower_log(handler.format(record))
+    assert not internals.is_flower_log(f"{level.title()}: text")
+
+
+def test_the_proxy_passes_every_fleet_call_but_registration():
+    prefix = f"{internals.FLEET_PATH}/"
+    strings = flower_strings("supernode/fleet_http_client.py")
+    calls = {string.removeprefix(prefix) for string in strings if string.startswith(prefix)}
+    assert calls == {*internals.FLEET_CALLS, "register-node", "unregister-node"}
+
+
+def test_a_message_gets_its_ids_and_its_reply_survives_serialising():
+    run = internals.become_server()
+    message = Message(RecordDict(), 7, "train")
+    internals.set_message_id(message, "first")
+    assert (message.metadata.run_id, message.metadata.src_node_id) == (run.run_id, 1)
+
+    content = RecordDict({"config": ConfigRecord({"round": 3})})
+    parts = internals.serialise_reply(
+        Message(content, reply_to=message), Context(run.run_id, 7, {}, content, {})
+    )
+    reply, context = internals.parse_reply(*parts)
+    assert reply.metadata.reply_to_message_id == "first"
+    assert reply.content["config"]["round"] == context.state["config"]["round"] == 3
