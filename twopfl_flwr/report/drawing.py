@@ -3,10 +3,11 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.artist import Artist
@@ -16,22 +17,28 @@ from matplotlib.ticker import MaxNLocator
 
 from twopfl_flwr.outcomes import RoundResult
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = "osD^vPX"
+# Okabe and Ito's colours, then some of Paul Tol's. Both sets were made for colour blindness.
+COLOURS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999933", "#332288", "#888888", "#117733", "#AA4499"),
+)
+# With 13 colours and 11 markers, no pair repeats in the first 143 lines.
+MARKERS = "osD^vPX<>*h"
+MAX_SETTINGS = 6  # In one figure.
 WIDTH = 9
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Plot:
-    name: str  # Of its files.
+    name: str  # Of its exported files.
     title: str
     figure: Figure
 
     def render(self, kind: str) -> bytes:
         file = io.BytesIO()
         with warnings.catch_warnings():
-            # In the page, the browser's fonts draw such letters.
+            # Matplotlib's font lacks some scripts. The page shows them in the browser's fonts.
             warnings.filterwarnings("ignore", "Glyph")
             self.figure.savefig(file, format=kind, dpi=200 if kind == "png" else 100)
         return file.getvalue()
@@ -60,42 +67,76 @@ def panels(count: int, height: float, columns: int = 1) -> tuple[Figure, list[Ax
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
+def panel_for_each(settings: Mapping[str, T], height: float) -> tuple[Figure, list[tuple[Axes, T]]]:
+    """A titled panel for each of the first few settings."""
+    shown = list(settings)[:MAX_SETTINGS]
+    figure, grid = panels(len(shown), height, columns=2)
+    for axes, name in zip(grid, shown, strict=True):
+        axes.set_title(wrapped(name, 50))
+    return figure, [(axes, settings[name]) for axes, name in zip(grid, shown, strict=True)]
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def look(index: int, label: str) -> dict[str, Any]:
+    """Each line has its own marker, so colour is never the only cue."""
+    return {
+        "label": legend_label(label),
+        "color": colour(index),
+        "marker": MARKERS[index % len(MARKERS)],
+        "linestyle": ("-", "-", "--", "-.")[index % 4],
+    }
+
+
 def line(axes: Axes, index: int, label: str, points: Sequence[tuple[float, float | None]]) -> None:
-    """In per cent. Each line has its own marker, so colour is never the only cue."""
+    """Draws shares as percentages, and skips those that are None."""
     if known := [(x, 100 * y) for x, y in points if y is not None]:
-        axes.plot(
-            *zip(*known, strict=True),
-            label=label,
-            color=COLOURS[index % len(COLOURS)],
-            marker=MARKERS[index % len(MARKERS)],
-            linestyle=("-", "-", "--", "-.")[index % 4],
-            markevery=len(known) // 40 + 1,
-        )
+        axes.plot(*zip(*known, strict=True), markevery=len(known) // 40 + 1, **look(index, label))
 
 
-def mark_phases(axes: Axes, rounds: Sequence[RoundResult], named: bool = True) -> None:
-    switches = [
-        after.round - 0.5 for before, after in pairwise(rounds) if before.phase != after.phase
-    ]
-    for switch in switches:
-        axes.axvline(switch, color="grey", linestyle=":")
-    axes.set(xlabel="Round", xlim=(0.5, len(rounds) + 0.5))
+def round_axis(axes: Axes, rounds: int) -> None:
+    axes.set(xlabel="Round", xlim=(0.5, max(rounds, 1) + 0.5))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    if named:
-        middles = [(a + b) / 2 for a, b in pairwise([0.5, *switches, len(rounds) + 0.5])]
-        top = axes.secondary_xaxis("top")
-        top.set_ticks(middles, list(dict.fromkeys(record.phase for record in rounds)))
-        top.tick_params(length=0)
-        top.spines["top"].set_visible(False)
+
+
+def mark_switches(axes: Axes, rounds: Sequence[RoundResult], label: str = "") -> list[float]:
+    """Draws a dotted line wherever the phase changes, and returns their positions."""
+    switches = [b.round - 0.5 for a, b in pairwise(rounds) if a.phase != b.phase]
+    for switch in switches:
+        axes.axvline(switch, color="grey", linestyle=":", label=legend_label(label))
+    return switches
+
+
+def mark_phases(axes: Axes, rounds: Sequence[RoundResult]) -> None:
+    """An axis of one run's rounds, with each phase named above it."""
+    round_axis(axes, len(rounds))
+    edges = [0.5, *mark_switches(axes, rounds), len(rounds) + 0.5]
+    top = axes.secondary_xaxis("top")
+    top.set_ticks(
+        [(start + end) / 2 for start, end in pairwise(edges)],
+        [phase for phase, _ in groupby(record.phase for record in rounds)],
+    )
+    top.tick_params(length=0)
+    top.spines["top"].set_visible(False)
+
+
+def legend_label(text: str) -> str:
+    """Matplotlib leaves a label out of the legend if it starts with an underscore."""
+    return f" {text}" if text.startswith("_") else text
 
 
 def legend_below(figure: Figure) -> None:
+    """One legend for all panels. The figure grows to hold it."""
     entries: dict[str, Artist] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
-        entries |= dict(zip(labels, handles, strict=True))
+        entries |= dict(zip((textwrap.fill(text, 90) for text in labels), handles, strict=True))
     if entries:
-        figure.legend(entries.values(), entries, loc="outside lower center", ncols=4)
+        columns = min(max(110 // (max(map(len, entries)) + 8), 1), 4)
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
+        figure.set_figheight(figure.get_figheight() + 0.22 * ((len(entries) - 1) // columns))
 
 
 def short(text: str, length: int = 18) -> str:

@@ -3,24 +3,17 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from twopfl_flwr.outcomes import RunResult
-from twopfl_flwr.report.runs import Run
+import yaml
 
-# Names come first, as the keys under one then need no mention.
-_NAMES = {
-    "dataset.source": "dataset",
-    "dataset.name": "dataset.name",
-    "protocol.name": "protocol",
-    "method.name": "method",
-    "recipe.name": "recipe",
-    "model.name": "model",
-    "threshold.value": "threshold.value",
-    "threshold.schedule": "threshold.schedule",
-}
+from twopfl_flwr.config.compose import CONF_DIR
+from twopfl_flwr.config.schema import MethodSettings
+from twopfl_flwr.outcomes import PhaseResult, RunResult
+from twopfl_flwr.report.naming import method_names, numbered, setting_names
+from twopfl_flwr.report.runs import Run, gather
 
 
 @dataclass(frozen=True)
@@ -40,17 +33,33 @@ class Spread:
         return f"{100 * self.mean:.2f}{spread}"
 
 
+@dataclass(frozen=True, order=True)
+class Method:
+    """A method as one page shows it."""
+
+    index: int  # Its place in the page's order, which also picks its colour and marker.
+    name: str  # No other method on the page has it.
+    settings: MethodSettings = field(compare=False)
+
+    @property
+    def is_semi_supervised(self) -> bool:
+        return self.settings.uses_unlabelled and not self.settings.reveal_labels
+
+
 @dataclass(frozen=True)
 class Group:
-    runs: list[Run]  # Finished, and one a seed.
+    """The finished runs of one method on one setting, one for each seed."""
+
+    method: Method
+    runs: list[Run]
 
     @property
     def first(self) -> Run:
         return self.runs[0]
 
     @property
-    def method(self) -> str:
-        return self.first.settings.method.name
+    def identity(self) -> dict[str, Any]:
+        return self.first.without("seed", "method.") | {"method": self.method.name}
 
     @property
     def results(self) -> list[RunResult]:
@@ -64,62 +73,70 @@ class Group:
     def labels(self) -> float:
         return statistics.mean(result.labels for result in self.results)
 
+    @property
+    def phases(self) -> dict[str, list[PhaseResult]]:
+        """By the name of a phase, its result at each seed."""
+        found = defaultdict(list)
+        for result in self.results:
+            names = numbered(phase.name for phase in result.phases)
+            for name, phase in zip(names, result.phases, strict=True):
+                found[name].append(phase)
+        return found
+
+
+Families = dict[str, list[Group]]
+
 
 def by_setting(runs: Sequence[Run]) -> list[Group]:
-    """A seed that was run twice counts once."""
-    seeds: dict[str, dict[int, Run]] = defaultdict(dict)
-    for run in runs:
-        if run.result:
-            seeds[run.same_but_for("seed")][run.settings.seed] = run
-    groups = [Group([found[seed] for seed in sorted(found)]) for found in seeds.values()]
-    return sorted(
-        groups, key=lambda group: [_order(value) for value in group.first.identity.values()]
-    )
-
-
-def families(groups: Sequence[Group], *differing: str) -> dict[str, list[Group]]:
-    """Groups that share all but the `differing` settings, by a name that tells them apart."""
-    members: dict[str, list[Group]] = defaultdict(list)
-    for group in groups:
-        members[group.first.same_but_for("seed", *differing)].append(group)
-    found = list(members.values())
-    return dict(zip(names([family[0].first for family in found], *differing), found, strict=True))
-
-
-def names(runs: Sequence[Run], *ignored: str) -> list[str]:
-    """For each run, as few settings as tell it from the others."""
-    keys = dict.fromkeys([*_NAMES, *(key for run in runs for key in run.identity)])
-    words: list[tuple[str, ...]] = [()] * len(runs)
-    for key in (key for key in keys if not key.startswith(("seed", *ignored))):
-        values = [run.identity.get(key) for run in runs]
-        if len(set(zip(words, map(repr, values), strict=True))) > len(set(words)):
-            name = _NAMES.get(key, key)
-            words = [
-                (*own, f"{name}={value}".removesuffix(".0"))
-                for own, value in zip(words, values, strict=True)
-            ]
-    return [
-        " ".join(own) or run.settings.dataset.source for own, run in zip(words, runs, strict=True)
+    """Sorted by setting, then by method. A seed that was run twice counts once."""
+    default = default_method()
+    finished = [run for run in runs if run.result]
+    finished.sort(key=lambda run: _method_order(run, default))
+    seeds = [
+        sorted({run.settings.seed: run for run in same}.values(), key=lambda run: run.settings.seed)
+        for same in gather(finished, lambda run: run.same_but_for("seed")).values()
     ]
+    names = method_names([own[0] for own in seeds])
+    places = {name: place for place, name in enumerate(dict.fromkeys(names))}
+    groups = [
+        Group(Method(places[name], name, own[0].settings.method), own)
+        for name, own in zip(names, seeds, strict=True)
+    ]
+    return sorted(groups, key=lambda group: _order(group.first.without("seed", "method.")))
 
 
-def with_method(groups: Iterable[Group], method: str) -> list[Group]:
-    return sorted((group for group in groups if group.method == method), key=lambda g: g.labels)
+def default_method() -> str:
+    defaults = yaml.safe_load((CONF_DIR / "config.yaml").read_bytes())["defaults"]
+    return next(str(one["method"]) for one in defaults if isinstance(one, dict) and "method" in one)
 
 
-def labels_needed(points: Sequence[tuple[float, float]], target: float) -> str:
-    """Where accuracy reaches `target` for good, between budgets on a logarithmic scale."""
-    if points[-1][1] < target:
-        return f"over {points[-1][0]:,.0f}"
-    for (fewer, below), (more, above) in reversed(list(pairwise(points))):
-        if below < target:
-            return f"about {fewer * (more / fewer) ** ((target - below) / (above - below)):,.0f}"
-    return f"{points[0][0]:,.0f} or fewer"
+def families(groups: Sequence[Group], *differing: str) -> Families:
+    """Groups that differ only in method and the `differing` settings, named by what they share."""
+    ignored = ("seed", "method.", *differing)
+    found = gather(groups, lambda group: group.first.same_but_for(*ignored)).values()
+    names = setting_names([family[0].first.without(*ignored) for family in found])
+    return dict(zip(names, found, strict=True))
 
 
-def over_seeds(group: Group, measure: Callable[[RunResult], float | None]) -> str:
-    return str(Spread.of(map(measure, group.results)) or "–")
+def by_method(groups: Iterable[Group]) -> dict[Method, list[Group]]:
+    """In the page's order of methods."""
+    return gather(sorted(groups, key=lambda group: group.method), lambda group: group.method)
 
 
-def _order(value: object) -> tuple[float, str]:
-    return (value, "") if isinstance(value, int | float) else (-math.inf, str(value))
+def mean_and_deviation(values: Iterable[float | None]) -> str:
+    return str(Spread.of(values) or "–")
+
+
+def _method_order(run: Run, default: str) -> tuple[object, ...]:
+    """The default, other methods that use unlabelled images, the baselines, then the ceiling."""
+    method = run.settings.method
+    roles = (method.reveal_labels, not method.uses_unlabelled, not method.is_labels_only)
+    return (method.name != default, *roles, method.label, _order(run.section("method.")))
+
+
+def _order(settings: Mapping[str, Any]) -> list[tuple[float, str]]:
+    """A sort key that compares numbers by size, and anything else as text."""
+    return [
+        (value, "") if isinstance(value, int | float) else (-math.inf, str(value))
+        for value in settings.values()
+    ]

@@ -18,18 +18,18 @@ _MAX_NUMBERED = 12
 
 
 def page(run: Run) -> Page:
-    parts = [*_by_round(run.rounds), *(_of_result(run.result) if run.result else ())]
+    parts = [*_by_round(run), *(_of_result(run.result) if run.result else ())]
     if run.rounds:
         parts.append(_cost(run.rounds, run.result))
     settings = [[key, str(value)] for key, value in run.identity.items() if key != "method.phases"]
     parts.append(Table("settings", "Settings", ["Key", "Value"], settings))
     return Page(
-        f"{run.settings.method.name} on {run.settings.dataset.source}", _answer(run), parts, []
+        f"{run.settings.method.label} on {run.settings.dataset.source}", _answer(run), parts, []
     )
 
 
 def _answer(run: Run) -> str:
-    method, result = run.settings.method.name, run.result
+    method, result = run.settings.method.label, run.result
     if not result:
         scores = [record.accuracy for record in run.rounds if record.accuracy is not None]
         so_far = f" Accuracy so far is {scores[-1]:.2%}." if scores else ""
@@ -38,7 +38,7 @@ def _answer(run: Run) -> str:
     where = "the test set" if result.scored_on == "test set" else "the sites' held-out labels"
     answer = f"{method} reached {result.accuracy:.2%} accuracy on {where}, "
     answer += f"with {result.labels:,} labels."
-    if any(phase.threshold for phase in run.settings.method.phases) and (base := baseline_of(run)):
+    if run.settings.method.uses_unlabelled and (base := baseline_of(run)):
         gain = 100 * (result.accuracy - base.accuracy)
         verb = "added" if gain >= 0 else "cost"
         answer += f" Unlabelled images {verb} {abs(gain):.2f} points: "
@@ -46,8 +46,8 @@ def _answer(run: Run) -> str:
     return " ".join([answer, *result.caveats])
 
 
-def _by_round(rounds: Sequence[RoundResult]) -> Iterator[Plot]:
-    if not rounds:
+def _by_round(run: Run) -> Iterator[Plot]:
+    if not (rounds := run.rounds):
         return
     figure, (axes,) = drawing.panels(1, 3.2)
     drawing.line(axes, 0, "Accuracy", [(record.round, record.accuracy) for record in rounds])
@@ -55,7 +55,7 @@ def _by_round(rounds: Sequence[RoundResult]) -> Iterator[Plot]:
     axes.set_ylabel("Accuracy %")
     yield Plot("accuracy", "Accuracy by round", figure)
 
-    if any(record.threshold is not None for record in rounds):
+    if run.makes_pseudo_labels:
         figure, (axes,) = drawing.panels(1, 3.6)
         measures = {
             "threshold": "φ",
@@ -112,7 +112,7 @@ def _of_result(result: RunResult) -> Iterator[Plot | Table]:
     drawing.line(axes, 0, "Model", [(100 * said / n, right / n) for n, said, right in steps if n])
     axes.set(xlabel="Confidence %", ylabel="Accuracy %")
     counts.stairs(
-        bins.images, np.linspace(0, 100, len(bins.images) + 1), fill=True, color=drawing.COLOURS[0]
+        bins.images, np.linspace(0, 100, len(bins.images) + 1), fill=True, color=drawing.colour(0)
     )
     counts.set(xlabel="Confidence %", ylabel="Images")
     yield Plot("calibration", "Calibration", figure)
@@ -148,13 +148,13 @@ def _heat_map(
     columns: list[str],
     unit: str,
 ) -> None:
-    # The root keeps small counts visible beside large ones.
+    # A square-root scale keeps small counts visible beside large ones.
     norm = PowerNorm(0.5, 0, max(values.max(), 1))
     image = axes.imshow(values, cmap="Blues", norm=norm, aspect="auto", interpolation="none")
     axes.figure.colorbar(image, label=unit, aspect=40)
     for axis, names in ((axes.xaxis, columns), (axes.yaxis, rows)):
         step = -(-len(names) // _MAX_TICKS)
-        # Counted from the end, so that "no label" is always named.
+        # Ticks are picked from the end, so that the last column, "no label", always has one.
         ticks = range(len(names))[::-step]
         axis.set_ticks(
             ticks, [names[tick] for tick in ticks], fontsize=10 if len(ticks) < 30 else 7

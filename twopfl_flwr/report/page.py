@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else and runs nothing."""
+"""A self-contained HTML page, with no scripts."""
 
 import base64
 from collections.abc import Iterable, Sequence

@@ -1,15 +1,19 @@
 """Reads run folders, finished or not."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from twopfl_flwr.config import saved
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CONFIG, RESULT, ROUNDS
 from twopfl_flwr.outcomes import RoundResult, RunResult, read_result
+
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -21,13 +25,32 @@ class Run:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """Runs on a folder that changed in between are not to be averaged or compared."""
+        """Its settings, plus a fingerprint of a user's own data, which may change between runs."""
         data = self.result.fingerprint if self.result and self.settings.dataset.is_own else None
         return saved.identity(self.settings) | ({"data": data} if data else {})
 
+    @property
+    def makes_pseudo_labels(self) -> bool:
+        return any(r.threshold is not None or r.pseudo_label_ratio for r in self.rounds)
+
+    def section(self, prefix: str) -> dict[str, Any]:
+        """The settings whose keys start with `prefix`, keyed without it."""
+        items = self.identity.items()
+        return {key.removeprefix(prefix): value for key, value in items if key.startswith(prefix)}
+
+    def without(self, *prefixes: str) -> dict[str, Any]:
+        return {key: value for key, value in self.identity.items() if not key.startswith(prefixes)}
+
     def same_but_for(self, *prefixes: str) -> str:
-        """Equal for runs that differ in no other setting."""
-        return repr([item for item in self.identity.items() if not item[0].startswith(prefixes)])
+        """A key that two runs share if they differ only in settings with these prefixes."""
+        return repr(sorted(self.without(*prefixes).items()))
+
+
+def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    found: dict[Key, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
 
 
 def is_run(folder: Path) -> bool:
@@ -37,7 +60,7 @@ def is_run(folder: Path) -> bool:
 def read_run(folder: Path) -> Run:
     settings = saved.read(folder / CONFIG)
     try:
-        # What follows the last line end is a line still being written.
+        # Text after the last newline is a record still being written.
         lines = (folder / ROUNDS).read_bytes().split(b"\n")[:-1]
         rounds = [RoundResult.model_validate_json(line) for line in lines]
     except (OSError, ValueError) as error:
@@ -62,15 +85,20 @@ def find_runs(parent: Path) -> tuple[list[Run], list[str]]:
 
 
 def baseline_of(run: Run) -> RunResult | None:
-    """A finished labels-only run beside it, with the same seed and other settings."""
+    """The result of a run in a sibling folder that differs only in training on labels alone."""
     for path in sorted(run.folder.parent.glob(f"*/{RESULT}")):
         try:
-            # Parsing every sibling's settings would make a long sweep quadratic.
-            if b"labels-only" in path.with_name(CONFIG).read_bytes():
+            config = path.with_name(CONFIG)
+            if _is_labels_only(config, config.stat().st_mtime_ns):
                 other = read_run(path.parent)
-                is_baseline = other.settings.method.name == "labels-only"
-                if is_baseline and other.same_but_for("method.") == run.same_but_for("method."):
+                if other.same_but_for("method.") == run.same_but_for("method."):
                     return other.result
         except (OSError, TwopflError):
             continue
     return None
+
+
+@cache
+def _is_labels_only(config: Path, modified: int) -> bool:
+    """Cached until the file changes, as each job of a sweep asks this about all the others."""
+    return saved.read(config).method.is_labels_only

@@ -15,7 +15,7 @@ _LATEX = {
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # Of its files.
+    name: str  # Of its exported files.
     title: str
     header: list[str]
     rows: list[list[str]]
