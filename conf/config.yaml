@@ -1,11 +1,11 @@
 # Every default stands here or in a group below; docs/configuration.md explains each key.
 defaults:
+  - _self_  # First, so that a protocol can set `participation`.
   - dataset: digits
   - protocol: poster
   - method: 2pfl
   - recipe: tuned
   - model: compact
-  - _self_
 
 rounds: ${dataset.rounds}
 patience: null

@@ -1,7 +1,9 @@
 import gzip
 import hashlib
+import pickle
 import shutil
 import struct
+import tarfile
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -9,7 +11,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from medmnist import INFO
-from torchvision.datasets import MNIST
+from scipy.io import savemat
+from torchvision.datasets import CIFAR10, CIFAR100, MNIST, SVHN
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import npz as npz_reader
@@ -17,6 +20,7 @@ from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(124, 28, 28), dtype=np.uint8)
+COLOUR = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3), dtype=np.uint8)
 
 
 def load(*words):
@@ -133,7 +137,7 @@ def test_medmnist_is_downloaded_named_and_checked(tmp_path, server, monkeypatch,
     npz(shape=(64, 64, 3), classes=8)
     served = shutil.copy(tmp_path / "data.npz", folder / "blood.npz")
     monkeypatch.setitem(INFO["bloodmnist"], "url_64", f"{url}blood.npz")
-    monkeypatch.setitem(INFO["bloodmnist"], "MD5_64", hashlib.md5(served.read_bytes()).hexdigest())
+    monkeypatch.setitem(INFO["bloodmnist"], "MD5_64", md5(served))
     words = [
         "dataset=medmnist",
         "dataset.name=BloodMNIST",
@@ -151,6 +155,105 @@ def test_medmnist_is_downloaded_named_and_checked(tmp_path, server, monkeypatch,
     with pytest.raises(TwopflError, match="damaged"):
         load(*words)
     assert (tmp_path / "bloodmnist_64.npz").read_bytes() == b"mine"
+
+
+def md5(path):
+    return hashlib.md5(path.read_bytes()).hexdigest()
+
+
+@pytest.fixture(params=[CIFAR10, CIFAR100])
+def cifar(request, server, monkeypatch):
+    """Serves a small archive in the published layout, and has torchvision expect its MD5s."""
+    reader, (served, url, _) = request.param, server
+    classes, key = (10, "labels") if reader is CIFAR10 else (100, "fine_labels")
+    folder, archive = served / reader.base_folder, served / reader.filename
+    folder.mkdir()
+
+    def write(name, content):
+        (folder / name).write_bytes(pickle.dumps(content))
+        return md5(folder / name)
+
+    for split, pixels in (("train_list", COLOUR), ("test_list", ~COLOUR)):
+        names = [name for name, _ in getattr(reader, split)]
+        planes = pixels.transpose(0, 3, 1, 2).reshape(len(pixels), -1)
+        batches = zip(names, np.split(np.arange(len(pixels)), len(names)), strict=True)
+        files = [
+            (name, write(name, {"data": planes[rows], key: (rows % classes).tolist()}))
+            for name, rows in batches
+        ]
+        monkeypatch.setattr(reader, split, files)
+    meta = {reader.meta["key"]: [f"class {number}" for number in range(classes)]}
+    monkeypatch.setitem(reader.meta, "md5", write(reader.meta["filename"], meta))
+    with tarfile.open(archive, "w:gz") as file:
+        file.add(folder, folder.name)
+    monkeypatch.setattr(reader, "url", url + archive.name)
+    monkeypatch.setattr(reader, "tgz_md5", md5(archive))
+    return reader, f"dataset=cifar{classes}", classes
+
+
+def test_cifar_is_downloaded_once_and_named(tmp_path, server, cifar):
+    reader, word, classes = cifar
+    words = [word, f"dataset.root='{tmp_path}/new'"]
+    dataset = load(*words)
+    assert np.array_equal(dataset.train.images.pixels(), COLOUR)
+    assert np.array_equal(dataset.test.images.pixels(), ~COLOUR)
+    assert np.array_equal(dataset.train.labels, np.arange(100) % classes)
+    assert dataset.classes == tuple(f"class {number}" for number in range(classes))
+    assert (compose(words).dataset.mirrored, compose(words).dataset.shift) == (True, 0.125)
+
+    server[2].clear()
+    (tmp_path / "new" / reader.filename).unlink()
+    assert load(*words).fingerprint == dataset.fingerprint
+    assert not server[2]
+
+
+def test_cifar_can_be_put_in_place_by_hand(tmp_path, server, cifar):
+    reader, word, classes = cifar
+    words, archive = [word, f"dataset.root='{tmp_path}'"], tmp_path / reader.filename
+    kept = (server[0] / archive.name).rename(tmp_path / "kept")
+    with pytest.raises(TwopflError, match=rf"Put {archive.name} from http.* in {tmp_path}\."):
+        load(*words)
+    archive.write_bytes(b"mine")
+    with pytest.raises(TwopflError, match="is damaged"):
+        load(*words)
+    assert archive.read_bytes() == b"mine"
+    kept.replace(archive)
+    assert len(load(*words).classes) == classes
+
+
+def test_an_altered_cifar_file_is_never_unpickled(tmp_path, server, cifar):
+    class MakesAFile:
+        def __reduce__(self):
+            return (tmp_path / "unpickled").touch, ()
+
+    reader, word, _ = cifar
+    for path in (server[0] / reader.base_folder).iterdir():
+        original = path.read_bytes()
+        path.write_bytes(pickle.dumps(MakesAFile()))
+        with pytest.raises(TwopflError, match="not the published one"):
+            load(word, f"dataset.root='{server[0]}'")
+        path.write_bytes(original)
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_svhn_is_fetched_and_its_label_ten_is_the_digit_zero(tmp_path, server, monkeypatch, run):
+    served, url, _ = server
+    digits = np.arange(100) % 10
+    for split, pixels in (("train", COLOUR), ("test", ~COLOUR)):
+        path = served / SVHN.split_list[split][1]
+        savemat(path, {"X": np.moveaxis(pixels, 0, -1), "y": np.where(digits, digits, 10)[:, None]})
+        monkeypatch.setitem(SVHN.split_list, split, [url + path.name, path.name, md5(path)])
+    words = ["dataset=svhn", f"dataset.root='{tmp_path}'"]
+    path.rename(tmp_path / "kept")
+    with pytest.raises(TwopflError, match=rf"Put test_32x32.mat from http.* in {tmp_path}\."):
+        load(*words)
+
+    (tmp_path / "kept").rename(tmp_path / path.name)
+    dataset = load(*words)
+    assert np.array_equal(dataset.train.images.pixels(), COLOUR)
+    assert [dataset.classes[label] for label in dataset.test.labels] == list(map(str, digits))
+    assert (compose(words).dataset.mirrored, compose(words).dataset.shift) == (False, 0.125)
+    assert len(run(*words, "protocol=all-partial", "rounds=[1,1,0]").rounds) == 2
 
 
 @pytest.mark.parametrize(

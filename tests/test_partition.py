@@ -59,6 +59,24 @@ def test_type_two_knows_a_tenth_of_its_labels():
         assert len(share.labelled) == round((len(share.labelled) + len(share.unlabelled)) / 10)
 
 
+@pytest.mark.parametrize("images", [1400, 50_000])
+def test_all_partial_gives_every_client_a_tenth_of_its_labels(images):
+    protocol = compose(["protocol=all-partial"]).protocol
+    for seed in range(20):
+        shares = partition(np.arange(images) % 10, protocol, seed)
+        assert len(shares) == 20
+        for share in shares:
+            held = len(share.labelled) + len(share.unlabelled)
+            assert len(share.labelled) == max(1, round(0.1 * held))
+
+
+def test_all_partial_samples_eight_clients_unless_told_otherwise():
+    settings = compose(["protocol=all-partial"])
+    assert (settings.participation * settings.protocol.clients, settings.protocol.alpha) == (8, 0.1)
+    assert compose(["participation=0.5", "protocol=all-partial"]).participation == 0.5
+    assert compose([]).participation == 1
+
+
 def test_alpha_sets_the_skew():
     def top_class_share(alpha):
         shares = partition(LABELS, POSTER.but(mix=(1, 0, 0), alpha=alpha), 0)

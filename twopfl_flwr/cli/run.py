@@ -6,9 +6,10 @@ from twopfl_flwr.cli.arguments import AddParser, path
 
 _HELP = """\
 settings (all are in docs/configuration.md):
-  dataset=   digits, mnist, fashion-mnist, emnist, medmnist, files or sites
+  dataset=   digits, mnist, fashion-mnist, emnist, medmnist, cifar10, cifar100, svhn,
+             files or sites
   dataset.root=, dataset.name=   where the data is; the EMNIST split or MedMNIST subset
-  protocol=  poster, scarce, one-labelled, four-labelled or half-percent
+  protocol=  poster, scarce, one-labelled, four-labelled, half-percent or all-partial
   protocol.clients=, protocol.labels=   how many clients; how many labels, or what share
   method=    2pfl, labels-only, ideal, fedavg, pl-fl or lpl-fl
   recipe=    tuned or poster

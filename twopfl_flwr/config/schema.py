@@ -47,7 +47,18 @@ class Frozen(BaseModel):
 
 
 class DatasetSettings(Frozen):
-    source: Literal["digits", "mnist", "fashion-mnist", "emnist", "medmnist", "files", "sites"]
+    source: Literal[
+        "digits",
+        "mnist",
+        "fashion-mnist",
+        "emnist",
+        "medmnist",
+        "cifar10",
+        "cifar100",
+        "svhn",
+        "files",
+        "sites",
+    ]
     root: str | None
     name: str | None
     size: Annotated[PositiveCount, Field(le=4096)] | None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from twopfl_flwr.data.cache import cache_folder
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.npz import read_npz
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.storage import explained
 
 log = logging.getLogger(__name__)
+_DIGITS = tuple("0123456789")
 _DOWNLOAD_ERRORS = (OSError, RuntimeError, http.client.HTTPException)
 
 
@@ -25,13 +28,13 @@ def _digits(settings: DatasetSettings) -> Dataset:
     digits = load_digits()
     pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
     train, test = split_every(5, Labelled(Images.of(pixels), digits.target))
-    return Dataset(tuple("0123456789"), train, None, test)
+    return Dataset(_DIGITS, train, None, test)
 
 
 def _mnist(settings: DatasetSettings) -> Dataset:
     from torchvision.datasets import MNIST
 
-    return replace(_idx_files(MNIST, settings.path), classes=tuple("0123456789"))
+    return replace(_idx_files(MNIST, settings.path), classes=_DIGITS)
 
 
 def _fashion_mnist(settings: DatasetSettings) -> Dataset:
@@ -95,7 +98,6 @@ def _idx_files(
 
 def _medmnist(settings: DatasetSettings) -> Dataset:
     from medmnist import INFO
-    from torchvision.datasets.utils import check_integrity
 
     name = str(settings.name).lower()
     usable = [key for key in INFO if "3d" not in key and "multi-label" not in INFO[key]["task"]]
@@ -110,34 +112,81 @@ def _medmnist(settings: DatasetSettings) -> Dataset:
     if f"url{suffix}" not in info:
         raise TwopflError(f"MedMNIST has no dataset.size={settings.size}. Use 28, 64, 128 or 224.")
 
-    # medmnist's data set classes would fetch a damaged file again over the user's copy.
     path = settings.path / f"{name}{suffix}.npz"
-    url, md5 = info[f"url{suffix}"], info[f"MD5{suffix}"]
-    remedy = f"Put {path.name} from {url} in {path.parent}."
-    if not path.exists():
-        with cache_folder("download", path):
-            _download(url, path, md5, remedy)
-    elif not check_integrity(path, md5):
-        raise TwopflError(
-            f"{path} is damaged, or is not MedMNIST's own file. {remedy} "
-            "For a file of your own, use dataset=files."
-        )
+    _fetch(info[f"url{suffix}"], path, info[f"MD5{suffix}"])
     dataset = read_npz(path)
     return replace(dataset, classes=tuple(info["label"][value] for value in dataset.classes))
 
 
-def _download(url: str, path: Path, md5: str, remedy: str) -> None:
-    from torchvision.datasets.utils import download_url
+def _cifar10(settings: DatasetSettings) -> Dataset:
+    from torchvision.datasets import CIFAR10
 
-    if path.exists():  # Another job fetched it while this one waited.
-        return
-    log.info("Downloading %s to %s", path.name, path.parent)
-    partial = path.with_suffix(".part")
+    return _cifar(CIFAR10, settings.path)
+
+
+def _cifar100(settings: DatasetSettings) -> Dataset:
+    from torchvision.datasets import CIFAR100
+
+    return _cifar(CIFAR100, settings.path)
+
+
+def _cifar(reader: Any, root: Path) -> Dataset:
+    """The files are pickles. torchvision loads each only if it has the published MD5."""
+    from torchvision.datasets.utils import extract_archive
+
+    folder, archive = root / reader.base_folder, root / reader.filename
+    with cache_folder("download", folder):
+        if not folder.exists():
+            _fetch(reader.url, archive, reader.tgz_md5)
+            # Unpacked elsewhere first, so that an interruption leaves no incomplete folder.
+            with explained(folder), TemporaryDirectory(dir=root) as unpacked:
+                extract_archive(archive, unpacked)
+                Path(unpacked, folder.name).replace(folder)
     try:
-        download_url(url, path.parent, partial.name, md5)
-    except _DOWNLOAD_ERRORS as error:
-        raise TwopflError(f"Could not download {path.name}. {remedy}") from error
-    partial.replace(path)
+        parts = [reader(root, train=train) for train in (True, False)]
+    except (OSError, RuntimeError) as error:
+        raise TwopflError(
+            f"A file in {folder} is missing, damaged or not the published one. Remove that folder, "
+            f"and it will be unpacked again from {archive.name}."
+        ) from error
+    train, test = (Labelled(Images.of(p.data), np.array(p.targets, np.int64)) for p in parts)
+    return Dataset(tuple(parts[0].classes), train, None, test)
+
+
+def _svhn(settings: DatasetSettings) -> Dataset:
+    from torchvision.datasets import SVHN
+
+    def read(split: str) -> Labelled:
+        url, name, md5 = SVHN.split_list[split]
+        _fetch(url, settings.path / name, md5)
+        part = SVHN(settings.path, split)
+        return Labelled(Images.of(part.data.transpose(0, 2, 3, 1)), part.labels)
+
+    return Dataset(_DIGITS, read("train"), None, read("test"))
+
+
+def _fetch(url: str, path: Path, md5: str) -> None:
+    """Download a missing file, or verify one that is there. The libraries would overwrite it."""
+    from torchvision.datasets.utils import check_integrity, download_url
+
+    remedy = f"Put {path.name} from {url} in {path.parent}."
+    if path.exists():
+        if not check_integrity(path, md5):
+            raise TwopflError(
+                f"{path} is damaged, or is not the published file. {remedy} "
+                "For data of your own, use dataset=files."
+            )
+        return
+    with cache_folder("download", path):
+        if path.exists():  # Another job fetched it while this one waited.
+            return
+        log.info("Downloading %s to %s", path.name, path.parent)
+        partial = path.with_suffix(".part")
+        try:
+            download_url(url, path.parent, partial.name, md5)
+        except _DOWNLOAD_ERRORS as error:
+            raise TwopflError(f"Could not download {path.name}. {remedy}") from error
+        partial.replace(path)
 
 
 LOADERS: dict[str, Callable[[DatasetSettings], Dataset]] = {
@@ -146,4 +195,7 @@ LOADERS: dict[str, Callable[[DatasetSettings], Dataset]] = {
     "fashion-mnist": _fashion_mnist,
     "emnist": _emnist,
     "medmnist": _medmnist,
+    "cifar10": _cifar10,
+    "cifar100": _cifar100,
+    "svhn": _svhn,
 }
