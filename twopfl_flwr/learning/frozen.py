@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.console import progress
@@ -23,9 +22,9 @@ from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import inference_batch, prepare_thread
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
-from twopfl_flwr.storage import write_whole
+from twopfl_flwr.storage import checksum, write_whole
 
-_CHECKSUM_BYTES = 16
+_CHECKSUM_BYTES = len(checksum([]))
 _lock = threading.Lock()
 # For as long as the pixels that they came from are alive.
 _in_memory: dict[tuple[int, int, Model], NDArray[np.float32]] = {}
@@ -45,7 +44,7 @@ def _features(model: Model, images: Images, device: torch.device) -> Images:
     source, channels = images.source, images.shape[2]
     if (key := (id(source), channels, model)) not in _in_memory:
         stop_if_cancelled()
-        content = xxh3_128_hexdigest(source.reshape(-1).data)
+        content = checksum([source.reshape(-1)])
         with cache_folder("features", content, source.shape, channels, model) as folder:
             if (features := _read(path := folder / "features.bin")) is None:
                 features = _compute(model, Images.of(source).with_channels(channels), device)
@@ -59,7 +58,7 @@ def _write(path: Path, features: NDArray[np.float32]) -> None:
     """An .npy file, followed by its checksum."""
     file = io.BytesIO()
     np.save(file, features)
-    file.write(xxh3_128_digest(file.getvalue()))
+    file.write(checksum([file.getvalue()]).encode())
     write_whole(path, file.getvalue())
 
 
@@ -69,7 +68,7 @@ def _read(path: Path) -> NDArray[np.float32] | None:
         content = path.read_bytes()
     except OSError:
         return None
-    if xxh3_128_digest(memoryview(content)[:-_CHECKSUM_BYTES]) != content[-_CHECKSUM_BYTES:]:
+    if checksum([memoryview(content)[:-_CHECKSUM_BYTES]]).encode() != content[-_CHECKSUM_BYTES:]:
         return None
     features: NDArray[np.float32] = np.load(io.BytesIO(content))
     return features
