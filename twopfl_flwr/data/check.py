@@ -2,8 +2,9 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from twopfl_flwr.data import scales, sites, tree
 from twopfl_flwr.data.batch import Batch
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.declaration import NAME
-from twopfl_flwr.data.files import open_source
+from twopfl_flwr.data.files import Source, open_source
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.holdout import check_scorable, exam
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Labelled
@@ -31,11 +32,12 @@ class Check(Findings):
         self.root, self.all_problems, self.notes = root, list[str](), list[str]()
         self.datasets: dict[Path, Dataset] = {}
         self._sizes: dict[Path, Counter[tuple[int, int]]] = {}
+        self._open = cache(open_source)  # Detecting the layout and reading it share one scan.
         defaults = compose(["dataset=sites"])
         settings = defaults.dataset.but(
             root=str(root), size=side, classes=classes and tuple(classes)
         )
-        self.is_federation = _holds_sites(settings) if as_sites is None else as_sites
+        self.is_federation = _holds_sites(settings, self._open) if as_sites is None else as_sites
         try:
             if self.is_federation:
                 self._read_sites(settings, defaults.recipe.hold_out)
@@ -102,7 +104,7 @@ class Check(Findings):
             self.notes.append(f"It can be one of several sites, but not dataset=files: {error}")
 
     def _read_sites(self, settings: DatasetSettings, hold_out: float) -> None:
-        found, paths = sites.read_sites(settings, self), sites.site_paths(settings)
+        found, paths = sites.read_sites(settings, self, self._open), sites.site_paths(settings)
         self.datasets = {paths[name]: dataset for name, dataset in found.members.items()}
         if found.server.test and (test := sites.test_path(settings)):
             self.datasets[test] = found.server
@@ -122,7 +124,7 @@ def overview(path: Path) -> str:
     return _type_of(sum(map(bool, train)), len(train))
 
 
-def _holds_sites(settings: DatasetSettings) -> bool:
+def _holds_sites(settings: DatasetSettings, opener: Callable[[Path], Source]) -> bool:
     """Whether it is laid out as one, and one of its folders is a labelled data set by itself."""
     try:
         paths = sites.site_paths(settings)
@@ -135,8 +137,10 @@ def _holds_sites(settings: DatasetSettings) -> bool:
             return True
         if not tree.is_filler(name):
             with suppress(TwopflError):
-                site = Catalogue(path)
-                if site.files and (site.has_sheet or (site.classes[1:] and not site.problems())):
+                site = opener(path)
+                if not isinstance(site, Catalogue) or not site.files:
+                    continue
+                if site.has_sheet or (site.classes[1:] and not site.problems()):
                     return True
     return False
 

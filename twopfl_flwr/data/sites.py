@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from twopfl_flwr.config.schema import MAX_CLASSES, MAX_CLIENTS, DatasetSettings
 from twopfl_flwr.data import decode, repeats, sheets
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.classes import UnknownClasses, check_count, renumber, unknown_classes
-from twopfl_flwr.data.declaration import NAME
+from twopfl_flwr.data.declaration import NAME, Ambiguity, offer
 from twopfl_flwr.data.files import Source, open_source, read_all
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.holdout import NO_PATIENTS
@@ -38,12 +38,14 @@ def read_site(
     return _in_common(found, settings, findings, None)[path]
 
 
-def read_sites(settings: DatasetSettings, findings: Findings) -> Sites:
+def read_sites(
+    settings: DatasetSettings, findings: Findings, opener: Callable[[Path], Source] = open_source
+) -> Sites:
     paths, test = site_paths(settings), test_path(settings)
-    sources = {path: open_source(path) for path in [*paths.values(), *filter(None, [test])]}
+    sources = {path: opener(path) for path in [*paths.values(), *filter(None, [test])]}
     found = read_all(sources, settings, findings, test)
     if not settings.classes:
-        _check_shared_classes(found, findings)
+        _check_shared_classes(found, sources, findings)
     found = _in_common(found, settings, findings, test)
     first = next(iter(found.values()))
     server = found.pop(test) if test in found else _empty(first.classes, first.train.images.shape)
@@ -159,7 +161,9 @@ def _in_common(
     return ready
 
 
-def _check_shared_classes(datasets: dict[Path, Dataset], findings: Findings) -> None:
+def _check_shared_classes(
+    datasets: dict[Path, Dataset], sources: dict[Path, Source], findings: Findings
+) -> None:
     """Subfolders of patients, or names in another language, must not pass for new classes."""
     holders = Counter(identity(name) for dataset in datasets.values() for name in dataset.classes)
     labelled = {path: dataset.classes for path, dataset in datasets.items() if dataset.classes}
@@ -167,9 +171,11 @@ def _check_shared_classes(datasets: dict[Path, Dataset], findings: Findings) -> 
         if len(labelled) > 1 and all(holders[identity(name)] == 1 for name in names):
             problem = (
                 f"It shares no class with the other sites; it has {listing(map(repr, names))}. "
-                "Rename them, or list every class in dataset.classes. If they are no classes, "
-                f"write in {path / NAME}:\n    class_folder = 0"
+                "Rename them, or list every class in dataset.classes."
             )
+            if isinstance(source := sources[path], Catalogue):
+                ambiguity = Ambiguity(f"{problem} They may not be classes at all.", class_folder=0)
+                problem = offer(path, source.declared, [ambiguity])
             findings.problems(path, [problem])
 
 
