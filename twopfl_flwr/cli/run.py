@@ -49,6 +49,6 @@ def _run(arguments: Namespace) -> None:
     words = arguments.settings
     settings = repeat(arguments.source, words) if arguments.source else compose(words)
 
-    from twopfl_flwr.engine.launch import launch
+    from twopfl_flwr.engine.launch import dispatch
 
-    launch(settings)
+    dispatch(settings)

@@ -7,8 +7,16 @@ from twopfl_flwr.host import require_posix
 from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 
 
-def launch(settings: Settings, reread: bool = True) -> Path:
-    """Returns the run's folder. A sweep's jobs share their data, so they do not `reread` it."""
+def launch(settings: Settings) -> Path:
+    """Run a job on the data as it now is on disk, and return the run's folder."""
+    from twopfl_flwr.data.sources import forget_data
+
+    forget_data()
+    return dispatch(settings)
+
+
+def dispatch(settings: Settings) -> Path:
+    """As `launch`, but reuses any data that this process has loaded, as a sweep's jobs do."""
     if settings.engine != "local":
         require_posix(f"engine={settings.engine}", ", or simulate with engine=local")
     settings = with_absolute_paths(settings)
@@ -24,7 +32,7 @@ def launch(settings: Settings, reread: bool = True) -> Path:
     if settings.engine == "local":
         from twopfl_flwr.engine.local import run_locally
 
-        run_locally(settings, reread)
+        run_locally(settings)
     else:
         from twopfl_flwr.engine import remote
 

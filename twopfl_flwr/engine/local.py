@@ -6,14 +6,11 @@ from flwr.app import Context, RecordDict
 
 from twopfl_flwr import client_app, server_app
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data.sources import forget_data
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.learning.devices import default_workers, select_devices
 
 
-def run_locally(settings: Settings, reread: bool) -> None:
-    if reread:
-        forget_data()
+def run_locally(settings: Settings) -> None:
     devices = select_devices(settings.device)
     workers = settings.workers or default_workers(devices, settings.threads)
     # A sweep's next job reuses the trainers, and new threads would each add a cuBLAS workspace.

@@ -21,7 +21,7 @@ from twopfl_flwr.config import saved
 from twopfl_flwr.config.compose import CONF_DIR, quoted, validate
 from twopfl_flwr.config.grids import Grids, key_of, plan
 from twopfl_flwr.config.schema import OPERATIONAL, Frozen, Settings
-from twopfl_flwr.engine.launch import launch
+from twopfl_flwr.engine.launch import dispatch
 from twopfl_flwr.errors import DataChanged, TwopflError
 from twopfl_flwr.host import cores, user_path
 from twopfl_flwr.layout import LOG, RESULT
@@ -30,6 +30,7 @@ from twopfl_flwr.outcomes import read_result
 from twopfl_flwr.run.folder import with_absolute_paths
 from twopfl_flwr.storage import explained, write_whole
 
+_DIGEST_LENGTH = 12
 _KILLED = "It was killed, or is still running on the cluster."
 
 
@@ -71,6 +72,7 @@ def sweep(words: Sequence[str]) -> None:
 def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str | None:
     """Returns what stopped Hydra or its plug-in, if anything did."""
     failed: set[str] = set()
+    folders = _job_folders(parent)
 
     def task(config: DictConfig) -> float | None:
         job = HydraConfig.get().overrides.task
@@ -79,7 +81,7 @@ def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str
             return None
         with FileLock(ledger.parent / f"{entry.name}.lock"):  # A search can draw a job twice.
             write_whole(entry, _Outcome(label=label, error=_KILLED).model_dump_json().encode())
-            outcome = _run_job(parent, label, grids, config)
+            outcome = _run_job(parent, folders, label, grids, config)
             write_whole(entry, outcome.model_dump_json().encode())
         return outcome.val_accuracy
 
@@ -104,14 +106,16 @@ def _read(ledger: Path) -> dict[str, _Outcome]:
     return {path.name: _Outcome.model_validate_json(path.read_bytes()) for path in entries}
 
 
-def _run_job(parent: Path, label: str, grids: Grids, config: DictConfig) -> _Outcome:
+def _run_job(
+    parent: Path, folders: dict[str, Path], label: str, grids: Grids, config: DictConfig
+) -> _Outcome:
     own = HydraConfig.get()
     try:
         settings = validate(config)
         if jobs := own.launcher.get("n_jobs"):
             settings = _sharing_cores(settings, jobs)
         side_by_side = own.runtime.choices["hydra/launcher"] != "basic"
-        result = read_result(run_once(parent, label, settings, to_file=side_by_side))
+        result = read_result(run_once(parent, label, settings, side_by_side, folders))
         if grids.searching and result.val_accuracy is None:
             raise TwopflError("Too few labels for a validation split. Add one, or label more.")
         return _Outcome(label=label, val_accuracy=result.val_accuracy)
@@ -129,9 +133,18 @@ def _sharing_cores(settings: Settings, jobs: int) -> Settings:
     return settings.but(workers=settings.workers or max(1, cores() // (jobs * settings.threads)))
 
 
-def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False) -> Path:
-    """Run a job in a folder of its own under `parent`, or as much of it as is not yet done."""
-    folder = _folder(parent, label, settings)
+def run_once(
+    parent: Path,
+    label: str,
+    settings: Settings,
+    to_file: bool = False,
+    folders: dict[str, Path] | None = None,
+) -> Path:
+    """Run a job in a folder of its own under `parent`, or as much of it as is not yet done.
+
+    A sweep passes `folders`, from `_job_folders`, so that `parent` is not listed for each job.
+    """
+    folder = _folder(parent, _job_folders(parent) if folders is None else folders, label, settings)
     if (folder / RESULT).exists():
         _check_data(folder, with_absolute_paths(settings))
         print(f"Already finished: {folder}", flush=True)
@@ -143,7 +156,7 @@ def run_once(parent: Path, label: str, settings: Settings, to_file: bool = False
                 log = stack.enter_context((folder / LOG).open("a", encoding="utf-8"))
             stack.enter_context(redirect_stdout(log))
         print(f"\n{label}", flush=True)
-        launch(settings.but(out=str(folder), resume=True), reread=False)
+        dispatch(settings.but(out=str(folder), resume=True))
     if to_file:
         print(f"Finished: {folder}", flush=True)
     return folder
@@ -160,9 +173,15 @@ def _check_data(folder: Path, settings: Settings) -> None:
         raise DataChanged(str(settings.dataset.root))
 
 
-def _folder(parent: Path, label: str, settings: Settings) -> Path:
+def _job_folders(parent: Path) -> dict[str, Path]:
+    """By the digest that ends each one's name."""
+    return {path.name[-_DIGEST_LENGTH:]: path for path in parent.glob("*")}
+
+
+def _folder(parent: Path, folders: dict[str, Path], label: str, settings: Settings) -> Path:
     """The digest alone identifies a job, as its label depends on what else is swept."""
     swept_operations = sorted(word for word in label.split() if key_of(word) in OPERATIONAL)
-    code = digest(repr((saved.identity(with_absolute_paths(settings)), swept_operations)))[:12]
+    job = saved.identity(with_absolute_paths(settings)), swept_operations
+    code = digest(repr(job))[:_DIGEST_LENGTH]
     readable = re.sub(r"[^\w.=+-]+", "_", label)[:150]
-    return next(parent.glob(f"*{code}"), parent / f"{readable}-{code}".lstrip("-"))
+    return folders.setdefault(code, parent / f"{readable}-{code}".lstrip("-"))
