@@ -81,7 +81,9 @@ class Catalogue:
         if pattern := declared.patient_pattern:
             stated.append([tree.name_part(pattern, file) for file in self.files])
         columns = [np.array(list(map(patient_number, names))) for names in stated]
-        return np.column_stack([table, *columns, dicom * (declared.dicom_patient_id > format_1)])
+        return np.column_stack(
+            [table, *columns, dicom * (declared.dicom_patient_id and not format_1)]
+        )
 
     def _patient_id(self, file: str) -> str:
         return decode.patient_of(self.root / file)
@@ -115,7 +117,9 @@ class Catalogue:
         self._check_stated(sheets.values() if all_read else None)
         self._check_one_label_each()
         if doubt or not all_read:
-            self.labels = [label * (at in self._sources) for at, label in enumerate(self.labels)]
+            self.labels = [
+                label if at in self._sources else "" for at, label in enumerate(self.labels)
+            ]
 
     def _read_sheets(self, names: list[str]) -> tuple[dict[str, Sheet], list[str]]:
         sheets, unrelated, classes = {}, [], set(map(identity, set(self.labels) - {""}))
@@ -138,9 +142,10 @@ class Catalogue:
         folder, own = posixpath.split(name)
         split, splits = tree.split_in(own.rpartition(".")[0]), set()
         for row in sheet.rows:
-            self._offered += [row.suggestion] * sheet.is_list
-            if sheet.is_list and not row.label:
-                continue
+            if sheet.is_list:
+                self._offered.append(row.suggestion)
+                if not row.label:
+                    continue
             try:
                 wanted = SPLITS.get(row.split.casefold(), split)
                 position = self._matcher.locate(folder, row.file, wanted)
@@ -191,7 +196,8 @@ class Catalogue:
             if not governed or governed.isdisjoint((f, self.splits[position]) for f in above(file)):
                 free.append(file)
             elif self.labels[position]:
-                lost += [file] * (identity(self.labels[position]) in classes)
+                if identity(self.labels[position]) in classes:
+                    lost.append(file)
                 self.labels[position] = ""
         if not lost:
             return free

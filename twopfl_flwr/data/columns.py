@@ -60,6 +60,7 @@ class SheetReader:
         self._folder_classes = folder_classes
         self._path, self._name, self._declared, self._matcher = root / name, name, declared, matcher
         self._folder = posixpath.dirname(name)
+        self._file_headers = plain(declared.file_column or "file"), "file"
         self._stated = [plain(column) for column in declared.label_column or () if column]
 
     def read(self) -> Sheet | None:
@@ -106,7 +107,7 @@ class SheetReader:
         return min(found, key=lambda number: "file" not in headers[number], default=None)
 
     def _file_column(self, header: Sequence[str], body: Table) -> int | None:
-        for name in (plain(self._declared.file_column or "file"), "file"):
+        for name in self._file_headers:
             if name in header:
                 return header.index(name)
         named: list[set[int]] = [set() for _ in header]
@@ -171,19 +172,19 @@ class SheetReader:
                 suggestion = as_written(named.get(LIST_COLUMNS[-1], ""))
                 rows.append(Row(number, cells[file], label, own, named.get(split, ""), suggestion))
         is_list = LIST_COLUMNS[-1] in header or self._path.name.lower().startswith(LIST_NAME)
-        is_known = header[file] in ("file", plain(self._declared.file_column or "file"))
+        is_known = header[file] in self._file_headers
         return Sheet(rows, is_list, labels, None if is_known else table[at][file].strip())
 
     def _without_label_column(self, table: Table) -> Sheet | None:
         naming = [n for n, cells in enumerate(table[:_SAMPLE]) if self._names_image(cells)]
-        names = {cell for n in naming for cell in self._names(table[n])}
+        names = {cell for n in naming for cell in table[n] if self._images(cell)}
         # A few numbers in a table about something else may happen to be images' names.
         if all(map(_is_number, names)) and len(names) < min(self._matcher.images / 2, _FEW):
             self._refuse_labels_by_patient(table)
             return None
-        width = len(list(filter(str.strip, table[naming[0]])))
-        above = (n for n in range(naming[0]) if len(list(filter(str.strip, table[n]))) >= width - 1)
-        at = max(above, key=lambda n: (len(list(filter(str.strip, table[n]))), -n), default=None)
+        # The header is the fullest row above the first image, and lacks at most one of its cells.
+        *widths, width = (len(list(filter(str.strip, cells))) for cells in table[: naming[0] + 1])
+        at = widths.index(max(widths)) if widths and max(widths) >= width - 1 else None
         if at is None or not any(table[at]):
             raise Ambiguity(
                 f"{self._name} names images, but has no header row. Add one, such as file,label, "
@@ -215,9 +216,6 @@ class SheetReader:
                         "has a row for each patient's folder. Give it a row for each image, with "
                         "the columns file, label and patient, or ignore it in twopfl.toml."
                     )
-
-    def _names(self, cells: Sequence[str]) -> list[str]:
-        return [cell for cell in cells if self._images(cell)]
 
     def _likely_labels(self, header: Sequence[str], body: Table) -> str | list[str] | None:
         names = list(map(plain, header))

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from twopfl_flwr.config.schema import DatasetSettings, Scale
 from twopfl_flwr.data import scales
@@ -76,11 +75,8 @@ def read_all(
     return found
 
 
-def decode_problems(files: Sequence[str], failures: dict[int, str]) -> list[str]:
-    return [
-        f"{files[position]} cannot be read ({reason}). Replace or remove it."
-        for position, reason in failures.items()
-    ]
+def unreadable(file: str, reason: str) -> str:
+    return f"{file} cannot be read ({reason}). Replace or remove it."
 
 
 def resized(images: Images, size: Size) -> Images:
@@ -91,8 +87,7 @@ def resized(images: Images, size: Size) -> Images:
         raise TwopflError(f"The images would take over {MAX_GIB} GiB. Lower dataset.size.")
     pixels = np.empty((len(images), *size, channels), np.uint8)
     for row in range(len(images)):
-        one = images[row : row + 1].pixels()[0]
-        pixels[row] = resize(Image.fromarray(one if channels == 3 else one[..., 0]), size)
+        pixels[row] = resize(images.as_pil(row), size)
     return Images.of(pixels, images.names())
 
 
@@ -119,7 +114,8 @@ def _own_scale(catalogue: Catalogue, batch: Batch) -> SiteScale | None:
 def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
     """Unlabelled images in val/ and test/ can serve no purpose, and are left out."""
     names = [
-        name * keep for name, keep in zip(catalogue.labels, batch.is_image.tolist(), strict=True)
+        name if is_image else ""
+        for name, is_image in zip(catalogue.labels, batch.is_image.tolist(), strict=True)
     ]
     classes = distinct(filter(None, names))
     positions = {identity(name): position for position, name in enumerate(classes)}
@@ -135,7 +131,7 @@ def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
     )
     splits = np.array(catalogue.splits)
     val, test = (
-        everything[np.flatnonzero((splits == split) & (labels != UNLABELLED))] or None
+        everything[np.flatnonzero(splits == split)].only_labelled() or None
         for split in ("val", "test")
     )
     train = everything[np.flatnonzero((splits == "train") & batch.is_image)]
@@ -148,7 +144,8 @@ def _report(
     def files(chosen: np.ndarray) -> list[str]:
         return [catalogue.files[position] for position in np.flatnonzero(chosen)]
 
-    problems, notes = decode_problems(catalogue.files, batch.failures), catalogue.notes.copy()
+    problems = [unreadable(catalogue.files[at], reason) for at, reason in batch.failures.items()]
+    notes = catalogue.notes.copy()
     if documents := files(~batch.is_image & (batch.facts["version"] != 0)):
         notes.append(f"DICOM files without an image, so left out: {listing(documents)}.")
     if count := int(batch.is_image.sum()) - sum(map(len, data.splits.values())):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from twopfl_flwr.config.schema import Scale
 from twopfl_flwr.data.scales import SiteScale
@@ -65,6 +66,10 @@ class Images:
         grey: Pixels = np.rint(pixels @ _LUMA).astype(np.uint8)
         return grey[..., None]
 
+    def as_pil(self, position: int) -> Image.Image:
+        pixels = self[position : position + 1].pixels()[0]
+        return Image.fromarray(pixels if self._channels == 3 else pixels[..., 0])
+
     def chunks(self) -> Iterator[Pixels]:
         """The pixels, without a second copy of them all in memory."""
         return (self[start : start + 256].pixels() for start in range(0, len(self), 256))
@@ -105,7 +110,11 @@ class Labelled:
         found = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         return {name: column for name, column in found.items() if column is not None}
 
+    def only_labelled(self) -> "Labelled":
+        return self[np.flatnonzero(self.labels != UNLABELLED)]
+
     def before_requests(self) -> "Labelled":
+        """Without the labels that came from a label-next list."""
         if self.requested is None:
             return self
         return replace(self, labels=np.where(self.requested, UNLABELLED, self.labels))
@@ -177,4 +186,4 @@ def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
         can_spare = (groups > 1) & (np.bincount(labels[members] + 1)[labels + 1] >= step)
         chosen = ranks < np.maximum(groups // step, can_spare)
     aside = (chosen & (labels != UNLABELLED))[members]
-    return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside & (data.labels != UNLABELLED))]
+    return data[np.flatnonzero(~aside)], data[np.flatnonzero(aside)].only_labelled()

@@ -29,8 +29,7 @@ def read_npz(path: Path) -> Dataset:
     values = np.unique(np.concatenate([[UNLABELLED], *(part.labels for part in splits.values())]))
     for split, part in splits.items():
         numbered = Labelled(part.images, np.searchsorted(values, part.labels) - 1)
-        labelled = np.flatnonzero(part.labels != UNLABELLED)
-        splits[split] = numbered if split == "train" else numbered[labelled]
+        splits[split] = numbered if split == "train" else numbered.only_labelled()
     if names is not None and (
         names.dtype.kind != "U" or names.ndim != 1 or len(names) <= values[-1]
     ):

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.errors import TwopflError
@@ -34,7 +33,6 @@ def write_previews(root: Path, datasets: Mapping[Path, Dataset], folder: Path) -
         index = starts.searchsorted(pick, "right") - 1
         place, images = parts[index]
         image, file = images[np.array([pick - starts[index]])], io.BytesIO()
-        pixels = image.pixels()[0]
-        Image.fromarray(pixels if pixels.shape[2] == 3 else pixels[..., 0]).save(file, "PNG")
+        image.as_pil(0).save(file, "PNG")
         write_whole(folder / place / f"{image.names()[0]}.png", file.getvalue())
     return count

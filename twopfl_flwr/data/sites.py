@@ -77,7 +77,7 @@ def site_paths(settings: DatasetSettings) -> dict[str, Path]:
     paths = {
         name: path
         for name, path in _entries(settings).items()
-        if SPLITS.get(name.casefold()) != "test" and path.resolve() != test
+        if not _is_test(name) and path.resolve() != test
     }
     if splits := [name for name in paths if name.casefold() in SPLITS]:
         raise TwopflError(
@@ -96,7 +96,7 @@ def test_path(settings: DatasetSettings) -> Path | None:
     if settings.test:
         return user_path(settings.test)
     entries = _entries(settings).items()
-    return next((path for name, path in entries if SPLITS.get(name.casefold()) == "test"), None)
+    return next((path for name, path in entries if _is_test(name)), None)
 
 
 def check_learnable(datasets: Sequence[Dataset], sources: Sequence[Source], root: Path) -> None:
@@ -106,6 +106,10 @@ def check_learnable(datasets: Sequence[Dataset], sources: Sequence[Source], root
         fault = f"No training image in {root} has a label. Label some of each class."
         raise TwopflError("\n  ".join([fault, *itertools.islice(hints, 1)]))
     check_count(classes, root)
+
+
+def _is_test(name: str) -> bool:
+    return SPLITS.get(name.casefold()) == "test"
 
 
 def _all_repeats(path: Path | None) -> TwopflError:
@@ -180,7 +184,7 @@ def _check_shared_classes(
 
 
 def _as_test_set(dataset: Dataset, path: Path) -> Dataset:
-    test = dataset.test or dataset.train[np.flatnonzero(dataset.train.labels != UNLABELLED)]
+    test = dataset.test or dataset.train.only_labelled()
     if not len(test):
         raise TwopflError(f"The test set {path} has no labels. Label it, or leave it out.")
     return replace(dataset, train=dataset.train[:0], test=test)

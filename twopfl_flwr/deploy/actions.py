@@ -5,8 +5,11 @@ import shlex
 from argparse import Namespace
 from contextlib import suppress
 
+from twopfl_flwr.deploy.control import Unreachable
+from twopfl_flwr.deploy.fleet import unreachable
 from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
 from twopfl_flwr.deploy.processes import alone_in, is_running
+from twopfl_flwr.deploy.server import commands, reach, register, serve
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores, free_port, require_posix
 
@@ -55,8 +58,6 @@ def revoke(arguments: Namespace) -> None:
 
 def server(arguments: Namespace) -> None:
     require_posix("A server")
-    from twopfl_flwr.deploy.server import commands, serve
-
     folder = ServerFolder(arguments.folder)
     listen = Address.parse(arguments.listen).host if arguments.listen else None
     if not arguments.print:
@@ -66,14 +67,17 @@ def server(arguments: Namespace) -> None:
     folder.secure()
     with alone_in(folder.state):
         superlink, nginx = commands(folder, listen, folder.port() or free_port())
-    register = shlex.join(["twopfl", "deploy", "init", str(folder.path), "--address", str(address)])
-    print(f"{superlink}\n# Each time that has started, register the sites:\n{register}\n{nginx}")
+    register_sites = shlex.join(
+        ["twopfl", "deploy", "init", str(folder.path), "--address", str(address)]
+    )
+    reminder = "# Each time that has started, register the sites:"
+    print(superlink, reminder, register_sites, nginx, sep="\n")
 
 
 def site(arguments: Namespace) -> None:
     require_posix("A site")
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import Offer, commands, take_part, try_device
+    from twopfl_flwr.deploy.site import Offer, node_commands, take_part, try_device
 
     folder = SiteFolder(arguments.folder)
     folder.invitation()
@@ -81,7 +85,7 @@ def site(arguments: Namespace) -> None:
         arguments.data, arguments.partition, arguments.device, arguments.threads or cores()
     )
     if arguments.print:
-        print(*commands(folder, offer), sep="\n")
+        print(*node_commands(folder, offer), sep="\n")
         return
     # Now, the person who can put the machine or the data right is still watching.
     if offer.device != "cpu":
@@ -94,8 +98,6 @@ def site(arguments: Namespace) -> None:
 def status(arguments: Namespace) -> None:
     """Fails unless all is up, and so serves as a health check."""
     if (own := SiteFolder(arguments.folder)).is_site:
-        from twopfl_flwr.deploy.fleet import unreachable
-
         name = own.invitation().name
         if not is_running(own.state):
             raise TwopflError(f"{name} is not running. Start it with `twopfl deploy site`.")
@@ -105,8 +107,6 @@ def status(arguments: Namespace) -> None:
             raise TwopflError(f"{name} is running, but the server has not let it in.")
         log.info("%s is connected", name)
         return
-
-    from twopfl_flwr.deploy.server import reach
 
     folder = ServerFolder(arguments.folder)
     with reach(folder) as control:
@@ -118,8 +118,6 @@ def status(arguments: Namespace) -> None:
 
 
 def stop(arguments: Namespace) -> None:
-    from twopfl_flwr.deploy.server import reach
-
     with reach(ServerFolder(arguments.folder)) as control:
         for run in (runs := control.unfinished()):
             control.stop(run)
@@ -135,9 +133,6 @@ def _invite(folder: ServerFolder, name: str, public: bytes | None) -> None:
 def _update_server(folder: ServerFolder) -> bool:
     """Whether it was reached. One that is down reads the sites when it starts."""
     if folder.port():
-        from twopfl_flwr.deploy.control import Unreachable
-        from twopfl_flwr.deploy.server import reach, register
-
         with suppress(Unreachable), reach(folder) as control:
             register(folder, control)
             return True

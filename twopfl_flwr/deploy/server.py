@@ -4,7 +4,7 @@ import logging
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import tomli_w
 from filelock import FileLock
@@ -92,12 +92,10 @@ def reach(folder: ServerFolder) -> Iterator[Control]:
         yield control
 
 
-@contextmanager
-def _connect(folder: ServerFolder) -> Iterator[Control]:
+def _connect(folder: ServerFolder) -> AbstractContextManager[Control]:
     if not (port := folder.port()):
         raise Unreachable
-    with connect(port, folder.authority) as control:
-        yield control
+    return connect(port, folder.authority)
 
 
 def _has_pid(folder: ServerFolder, pid: int) -> bool:

@@ -40,7 +40,7 @@ class Offer:
     threads: int
 
 
-def commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
+def node_commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
     """The SuperNode, and the executor that runs what it receives."""
     invitation = folder.invitation()
     folder.secure()
@@ -101,7 +101,7 @@ def take_part(folder: SiteFolder, offer: Offer) -> None:
             if _await_server(folder):
                 refused_since = None
             folder.connected.unlink(missing_ok=True)
-            if _run_node(*commands(folder, offer), own_log, folder.connected):
+            if _run_node(*node_commands(folder, offer), own_log, folder.connected):
                 refused_since = None
                 log.info("The connection has ended; connecting again")
             else:

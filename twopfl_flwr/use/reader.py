@@ -11,7 +11,7 @@ from twopfl_flwr.data import scales
 from twopfl_flwr.data.batch import decode_files
 from twopfl_flwr.data.declaration import Ambiguity, Declaration, offer
 from twopfl_flwr.data.decode import Size
-from twopfl_flwr.data.files import decode_problems
+from twopfl_flwr.data.files import unreadable
 from twopfl_flwr.data.images import Pixels
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import listing
@@ -35,13 +35,14 @@ class FileReader:
         paths = [f"{self._root}/{file}" for file in files]
         for file, found in zip(files, decode_files(paths, size, self._scale), strict=True):
             if isinstance(found, str):
-                self._problems += decode_problems([file], {0: found})
+                self._problems.append(unreadable(file, found))
             elif found.pixels is None:
                 self._documents.append(file)
             elif found.is_deep and not self._can_scale(found.extent):
                 self._unscaled[file] = found.extent
             else:
-                self._deep |= {file: found.extent} if found.is_deep else {}
+                if found.is_deep:
+                    self._deep[file] = found.extent
                 self.files.append(file)
                 yield found.pixels
 
