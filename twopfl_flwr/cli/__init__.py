@@ -26,7 +26,7 @@ def main() -> None:
     for module in (run, report, data, deploy, gpu):
         module.add_commands(commands.add_parser)
 
-    # argparse leaves over the settings that follow a flag which itself follows settings.
+    # In `run a=1 -m b=2`, argparse leaves b=2 unparsed, as a flag splits the settings.
     arguments, more = parser.parse_known_args()
     if flags := [word for word in more if word.startswith("-")]:
         parser.error(f"unknown option {flags[0]}")
@@ -35,7 +35,7 @@ def main() -> None:
     if more:
         arguments.settings += more
     show_log()
-    # A service manager's stop gets the same tidying up as Ctrl-C.
+    # SIGTERM, as from a service manager, cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with explained_memory_errors(_MEMORY_FIXES.get(arguments.subcommand)):

@@ -34,49 +34,52 @@ _CHUNK = 128
 _SAMPLE = 16
 # Below this many files, starting processes costs more than they save.
 _PROCESSES_FROM = 1000
-# What is known of each file. `version` stands for its name and stamp, and is 0 if it failed.
-_FACTS = np.dtype(
+# One row a file. `version` is a digest of its name and stamp, or 0 if decoding failed.
+_METADATA = np.dtype(
     [("version", "i8"), ("size", "i8", 2), ("digest", "i8"), ("patient", "i8"), ("extent", "f8", 2)]
 )
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A row for each file. One that failed, or is no image, is black and has no size."""
+    """A folder's decoded files, one a row. Failures and non-images are black, with size 0."""
 
     pixels: Pixels
-    facts: NDArray[Any]
-    scale: Scale | None  # That of its deep images.
+    metadata: NDArray[Any]
+    scale: Scale | None  # The scale applied to images of more than 8 bits.
     failures: dict[int, str]  # Why a file could not be read, by position.
 
     @property
     def is_image(self) -> NDArray[np.bool_]:
-        return np.asarray(self.facts["size"][:, 0] > 0)
+        return np.asarray(self.metadata["size"][:, 0] > 0)
 
 
 def read_batch(
-    root: Path, stamps: dict[str, str], size: Size, scale: Scale | None, insist: bool
+    root: Path, stamps: dict[str, str], size: Size, scale: Scale | None, require_scale: bool
 ) -> Batch:
-    """Only new and changed files are decoded. Unless we `insist` on it, any scale will do."""
+    """Decode the files that are new or have changed, and take the rest from the cache.
+
+    Unless `require_scale`, a `scale` of None means the cached scale, or else a guessed one.
+    """
     if (gib := len(stamps) * size[0] * size[1] * 3 / 2**30) > MAX_GIB:
         raise TwopflError(
             f"{len(stamps):,} images of {size[1]}×{size[0]} take up to {gib:.0f} GiB, over the "
             f"limit of {MAX_GIB} GiB. Lower dataset.size."
         )
-    versions = [as_number(f"{file} {mark}") for file, mark in stamps.items()]
+    versions = [as_number(f"{file} {stamp}") for file, stamp in stamps.items()]
     with cache.cache_folder(root.resolve(), size) as folder:
-        before = Batch(np.empty((0, *size, 1), np.uint8), np.empty(0, _FACTS), None, {})
+        before = Batch(np.empty((0, *size, 1), np.uint8), np.empty(0, _METADATA), None, {})
         if found := cache.load(folder):
             pixels, arrays = found
             before = Batch(pixels, arrays["facts"], tuple(arrays["scale"].tolist()) or None, {})
         paths = [f"{root}/{file}" for file in stamps]
-        if not insist:
+        if not require_scale:
             # A good guess saves decoding deep images a second time.
             scale = scale or (before.scale if found else _guess_scale(paths))
         # What failed is tried again, as the cause may have been a missing plug-in or a network.
-        usable = before.facts["version"].copy()
+        usable = before.metadata["version"].copy()
         if scale != before.scale:
-            usable[~np.isnan(before.facts["extent"][:, 0])] = 0
+            usable[~np.isnan(before.metadata["extent"][:, 0])] = 0
         if np.array_equal(usable, versions):
             return before
         rows = {version: row for row, version in enumerate(usable.tolist()) if version}
@@ -89,7 +92,7 @@ def sample(paths: Sequence[str]) -> list[Decoded]:
 
 
 def decode_files(paths: Sequence[str], size: Size, scale: Scale | None) -> Iterator[Decoded | str]:
-    """In order, on every core."""
+    """Decode on every core, and yield in the order of `paths`. A failure yields its reason."""
     step = max(1, min(_CHUNK, len(paths) // (4 * cores())))
     try:
         with _workers(len(paths)) as pool, ExitStack() as stack:
@@ -99,7 +102,7 @@ def decode_files(paths: Sequence[str], size: Size, scale: Scale | None) -> Itera
                 for start in range(0, len(paths), step)
             )
             ahead = deque(itertools.islice(chunks, 3 * cores()))
-            # Only now, as the bar has a thread, and the workers must be forked without one.
+            # The progress bar starts a thread, so it comes after the workers are forked.
             advance = stack.enter_context(progress(f"Reading {len(paths):,} images", len(paths)))
             while ahead:
                 ahead.extend(itertools.islice(chunks, 1))
@@ -117,14 +120,14 @@ def _guess_scale(paths: Sequence[str]) -> Scale | None:
 
 
 def _workers(files: int) -> Executor:
-    """Small images are decoded mostly in Python, where threads would take turns."""
+    """Processes for many files: small images decode mostly in Python, which holds the GIL."""
     if files < _PROCESSES_FROM or sys.platform != "linux":
         return ThreadPoolExecutor(cores())
     return ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _tie_to_parent)
 
 
 def _tie_to_parent() -> None:
-    """An orphan would hold the cache's lock for ever. Ctrl-C is the parent's to handle."""
+    """Exit with the parent, as an orphan would hold the cache's lock. The parent handles Ctrl-C."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     stop_with_parent()
@@ -141,31 +144,37 @@ def _build(
     size = before.pixels.shape[1], before.pixels.shape[2]
     missing = [path for path, version in zip(paths, versions, strict=True) if version not in rows]
     new = decode_files(missing, size, scale)
-    facts, failures, channels = np.empty(len(paths), _FACTS), {}, 1
+    metadata, failures, channels = np.empty(len(paths), _METADATA), {}, 1
     black = np.zeros((*size, 1), np.uint8)
     with cache.new_pixel_file(folder) as output:
         for row, version in enumerate(versions):
             if version in rows:
-                pixels, facts[row] = before.pixels[rows[version]], before.facts[rows[version]]
+                pixels, metadata[row] = before.pixels[rows[version]], before.metadata[rows[version]]
             else:
                 if isinstance(one := next(new), str):
                     failures[row], one, version = one, Decoded(None), 0
                 pixels = black if one.pixels is None else one.pixels
-                facts[row] = version, one.size, one.digest, patient_number(one.patient), one.extent
+                metadata[row] = (
+                    version,
+                    one.size,
+                    one.digest,
+                    patient_number(one.patient),
+                    one.extent,
+                )
             if channels == 1 and not is_grey(pixels):
                 channels = 3
-                _widen(output, row, size[0] * size[1])
-            widened = pixels.repeat(3, 2) if pixels.shape[2] < channels else pixels[..., :channels]
-            output.write(widened.tobytes())
+                _expand_to_rgb(output, row, size[0] * size[1])
+            expanded = pixels.repeat(3, 2) if pixels.shape[2] < channels else pixels[..., :channels]
+            output.write(expanded.tobytes())
         next(new, None)  # Lets the bar close.
-        arrays: cache.Arrays = {"facts": facts, "scale": np.array(scale or ())}
+        arrays: cache.Arrays = {"facts": metadata, "scale": np.array(scale or ())}
         return Batch(
-            cache.save(output, (len(paths), *size, channels), arrays), facts, scale, failures
+            cache.save(output, (len(paths), *size, channels), arrays), metadata, scale, failures
         )
 
 
-def _widen(output: BinaryIO, rows: int, area: int) -> None:
-    """Turn the grey images written so far to colour in place, which works from the last back."""
+def _expand_to_rgb(output: BinaryIO, rows: int, area: int) -> None:
+    """Convert the grey images written so far to RGB. Going backwards overwrites no unread one."""
     for row in reversed(range(rows)):
         output.seek(row * area)
         grey = np.frombuffer(output.read(area), np.uint8)

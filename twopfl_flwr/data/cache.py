@@ -1,4 +1,4 @@
-"""Keeps pixels on disk, in a file that is mapped into memory. A damaged one counts as absent."""
+"""Caches decoded pixels in a memory-mapped file. A damaged cache counts as missing."""
 
 import os
 import secrets
@@ -24,7 +24,7 @@ Arrays = dict[str, NDArray[Any]]
 
 @contextmanager
 def cache_folder(*key: object) -> Iterator[Path]:
-    """A folder for this key alone, held by one process at a time and closed to other users."""
+    """This key's cache folder, locked against other processes and closed to other users."""
     home = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/twopfl/decoded")
     folder = home / digest(repr((_VERSION, *key)))
     try:
@@ -44,19 +44,19 @@ def stamp(status: os.stat_result) -> str:
 
 
 def new_pixel_file(folder: Path) -> BinaryIO:
-    """Under a new name, as an earlier one may still be mapped."""
+    """The name is random, because an earlier file may still be memory-mapped."""
     return (folder / f"{secrets.token_hex(8)}.pixels").open("x+b")
 
 
 def save(file: BinaryIO, shape: tuple[int, ...], arrays: Arrays) -> Pixels:
-    """Make the pixels written to `file`, and the arrays about them, what `load` finds."""
+    """Make `file` and its `arrays` the folder's current entry, and delete older pixel files."""
     file.flush()
     path = Path(file.name)
     pixels = np.asarray(np.memmap(path, np.uint8, "r", shape=shape))
     about = {"pixels": path.name, "shape": shape, "checksum": checksum([pixels])}
     np.savez(path.with_name(_INDEX), **about, **arrays)  # type: ignore[arg-type]
     for stale in set(path.parent.glob("*.pixels")) - {path}:
-        with suppress(PermissionError):  # Windows keeps a mapped file. The next save takes it.
+        with suppress(PermissionError):  # Windows cannot delete a mapped file.
             stale.unlink()
     return pixels
 

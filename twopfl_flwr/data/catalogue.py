@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from twopfl_flwr.data import decode, tree
-from twopfl_flwr.data.columns import LIST_NAME, Row, Sheet, SheetReader, patient_kind, plain
+from twopfl_flwr.data.columns import LIST_NAME, Row, Sheet, SheetReader, column_key, patient_kind
 from twopfl_flwr.data.declaration import NAME, Ambiguity, literal, offer
 from twopfl_flwr.data.extras import extra_images
 from twopfl_flwr.data.images import Integers
@@ -20,15 +20,16 @@ from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import distinct, identity, patient_number
 
-# Beside a list of images to label next, the classes that it may be filled in with, one a line.
+# This file lists, one a line, the classes that are valid in the label-next list beside it.
 OFFERED = f".{LIST_NAME}.classes"
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])$")
 _FORMAT_1_COLUMNS = ("group", "patient", "patientid")
-_TEXT_FILES, _TEXT_BYTES, _NAMES = 20, 2**20, 200  # How far to look for labels in other files.
+# Limits on the search for labels in .txt, .json and .xml files.
+_TEXT_FILES, _TEXT_BYTES, _NAMES = 20, 2**20, 200
 
 
 class Catalogue:
-    """`files`, `splits` and `labels` run in parallel. A label of "" is none."""
+    """`files`, `splits` and `labels` are parallel lists. The label "" means unlabelled."""
 
     def __init__(self, root: Path) -> None:
         found = walk(root)
@@ -51,23 +52,25 @@ class Catalogue:
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Not counting what was typed into a list, which may be a slip."""
+        """Labels from a label-next list do not count, as they may be typos."""
         given = zip(self.labels, self.requested, strict=True)
         return distinct(label for label, requested in given if label and not requested)
 
     def problems(self, other_classes: Collection[str] = ()) -> list[str]:
-        """What stops a run. A list may be filled in with `other_classes` too."""
-        doubts = [offer(self.root, self.declared, self._ambiguities)] if self._ambiguities else []
+        """The problems that stop a run. A label-next list may also use `other_classes`."""
+        suggestions = (
+            [offer(self.root, self.declared, self._ambiguities)] if self._ambiguities else []
+        )
         self._check_answers(other_classes)
-        return self._faults + doubts
+        return self._faults + suggestions
 
     def hint(self) -> str | None:
-        """How to give classes to a folder that seems to have them in its files' names."""
+        """If nothing is labelled but file names seem to hold classes, the setting to use them."""
         found = None if any(self.labels) else tree.classes_in_names(self.files)
         return offer(self.root, self.declared, [found]) if found else None
 
     def patients(self, dicom: Integers, format_1: bool) -> Integers:
-        """By image, a number for each way of naming its patient, or 0."""
+        """Patient ids: a row for each image, a column for each source of ids, and 0 for none."""
         declared, names = self.declared, list(self._patients)
         if format_1:
             names = [name for name in _FORMAT_1_COLUMNS if name in names][:1]
@@ -93,30 +96,30 @@ class Catalogue:
         sheets, unrelated = self._read_sheets(sheet_names)
         all_read = len(self._faults) == faults and not self._ambiguities
         self.has_sheet = len(unrelated) < len(sheet_names)
-        governed = set[tuple[str, str]]()
-        # A filled-in list comes last, as it only adds labels.
+        covered = set[tuple[str, str]]()
+        # Label-next lists come last, as they only add labels.
         for name, sheet in sorted(sheets.items(), key=lambda item: item[1].is_list):
-            governed |= self._apply_sheet(name, sheet)
-        free = self._clear_unlisted(governed, sheets)
+            covered |= self._apply_sheet(name, sheet)
+        free = self._clear_unlisted(covered, sheets)
 
         extras = extra_images(self.stamps, self.declared)
         listed = {self.files[position] for position in self._sources}
         self._ambiguities += dict.fromkeys(why for f, why in extras.items() if f not in listed)
-        if not governed:
+        if not covered:
             self._ambiguities += filter(None, map(self._labels_in_text, _texts(others)))
-        # Folders mean nothing if a sheet that could not be read is to replace them.
-        if doubt := all_read and self._tree.ambiguity([f for f in free if f not in extras]):
-            self._ambiguities.append(doubt)
+        # Skipped if a sheet could not be read, since its labels may replace the folders'.
+        if ambiguity := all_read and self._tree.ambiguity([f for f in free if f not in extras]):
+            self._ambiguities.append(ambiguity)
         if unrelated:
             remark = f"No header row with the columns file and label: {listing(unrelated)}."
-            if governed or len(self.classes) > 1:
+            if covered or len(self.classes) > 1:
                 self.notes.append(f"{remark} Left out.")
             else:
                 cause = f"{remark} Add one, unless that is about something else."
                 self._ambiguities.append(Ambiguity(cause, ignore=list(map(literal, unrelated))))
         self._check_stated(sheets.values() if all_read else None)
         self._check_one_label_each()
-        if doubt or not all_read:
+        if ambiguity or not all_read:
             self.labels = [
                 label if at in self._sources else "" for at, label in enumerate(self.labels)
             ]
@@ -138,7 +141,7 @@ class Catalogue:
         return sheets, unrelated
 
     def _apply_sheet(self, name: str, sheet: Sheet) -> set[tuple[str, str]]:
-        """Returns what it governs: the images below it, in each split of which it lists any."""
+        """Apply its rows, and return the (folder prefix, split) pairs that the sheet covers."""
         folder, own = posixpath.split(name)
         split, splits = tree.split_in(own.rpartition(".")[0]), set()
         for row in sheet.rows:
@@ -185,15 +188,13 @@ class Catalogue:
                 f"{self._sources[position]}. Keep one."
             )
 
-    def _clear_unlisted(
-        self, governed: set[tuple[str, str]], sheets: dict[str, Sheet]
-    ) -> list[str]:
-        """Returns the files that keep the label of their folder."""
+    def _clear_unlisted(self, covered: set[tuple[str, str]], sheets: dict[str, Sheet]) -> list[str]:
+        """Unlabel images that a sheet covers but does not label. Returns the uncovered files."""
         classes, lost, free = {identity(self.labels[at]) for at in self._sources}, [], []
         for position, file in enumerate(self.files):
             if position in self._sources:
                 continue
-            if not governed or governed.isdisjoint((f, self.splits[position]) for f in above(file)):
+            if not covered or covered.isdisjoint((f, self.splits[position]) for f in above(file)):
                 free.append(file)
             elif self.labels[position]:
                 if identity(self.labels[position]) in classes:
@@ -251,14 +252,14 @@ class Catalogue:
             self.labels[at] = ""
 
     def _check_stated(self, sheets: Collection[Sheet] | None) -> None:
-        """A setting that matches nothing must not pass for one that works."""
+        """Report settings in twopfl.toml that match nothing."""
         declared, path = self.declared, self.root / NAME
         if (declared.class_pattern or declared.class_folder) and not any(self.labels):
             key = "class_pattern" if declared.class_pattern else "class_folder"
             self._faults.append(f"{key} in {path} gives no image a class. Correct it.")
         used = {*self._patients, *(c for sheet in sheets or () for c in sheet.label_columns)}
         for column in [*(declared.label_column or ()), *(declared.patient_column or ())]:
-            if sheets is not None and column and plain(column) not in used:
+            if sheets is not None and column and column_key(column) not in used:
                 self._faults.append(f"No sheet has the column {column!r} of {path}. Correct it.")
         stated = declared.patient_folder or declared.patient_pattern
         if stated and not self.patients(np.zeros(len(self.files), int), False).any():
@@ -280,6 +281,6 @@ class Catalogue:
 
 
 def _texts(others: Iterable[str]) -> list[str]:
-    """Where there are many, each is about one image."""
+    """The text files that may hold labels. Many such files are per-image annotations."""
     texts = [name for name in others if name.lower().endswith((".txt", ".json", ".xml"))]
     return texts if len(texts) <= _TEXT_FILES else []

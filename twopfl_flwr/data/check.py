@@ -24,7 +24,7 @@ from twopfl_flwr.errors import DataProblems, TwopflError, listing
 
 
 class Check(Findings):
-    """`as_sites` says whether `root` is a folder of sites, if its layout is not to decide."""
+    """`as_sites` says whether `root` is a folder of sites. If None, its layout decides."""
 
     def __init__(
         self, root: Path, side: int | None, classes: Sequence[str] | None, as_sites: bool | None
@@ -46,7 +46,7 @@ class Check(Findings):
         except TwopflError as error:
             self.refuse(error)
         for path, dataset in self.datasets.items():
-            for note in _remarks(dataset):
+            for note in _notes(dataset):
                 self.note(path, note)
 
     def note(self, path: Path, note: str) -> None:
@@ -58,10 +58,10 @@ class Check(Findings):
 
     def refuse(self, error: TwopflError) -> None:
         self.all_problems.append(str(error))
-        self.all_well = False
+        self.no_problems = False
 
     def decoded(self, path: Path, batch: Batch) -> None:
-        self._sizes[path] = Counter(map(tuple, batch.facts["size"][batch.is_image].tolist()))
+        self._sizes[path] = Counter(map(tuple, batch.metadata["size"][batch.is_image].tolist()))
 
     def describe(self) -> Iterator[str]:
         if self.is_federation:
@@ -98,7 +98,7 @@ class Check(Findings):
         source = open_source(self.root)
         dataset = self.datasets[self.root] = sites.read_site(self.root, settings, self, source)
         try:
-            if self.all_well:
+            if self.no_problems:
                 for_simulation(dataset, source, settings)
         except TwopflError as error:
             self.notes.append(f"It can be one of several sites, but not dataset=files: {error}")
@@ -108,15 +108,15 @@ class Check(Findings):
         self.datasets = {paths[name]: dataset for name, dataset in found.members.items()}
         if found.server.test and (test := sites.test_path(settings)):
             self.datasets[test] = found.server
-        if self.all_well:
+        if self.no_problems:
             check_scorable(found.server, (len(exam(d, hold_out)) for d in found.members.values()))
 
 
 def overview(path: Path) -> str:
-    """One line, without decoding an image. Raises if the names or sheets show problems."""
+    """A one-line summary, without decoding an image. Raises if names or sheets have problems."""
     if isinstance(source := open_source(path), Dataset):
         return _type_line(source)
-    # The job's classes are not known yet, so any may answer a list of images to label next.
+    # The job's classes are not known yet, so accept any label in a label-next list.
     if problems := source.problems(set(source.labels)):
         raise DataProblems(path, problems)
     rows = zip(source.splits, source.labels, strict=True)
@@ -125,7 +125,7 @@ def overview(path: Path) -> str:
 
 
 def _holds_sites(settings: DatasetSettings, opener: Callable[[Path], Source]) -> bool:
-    """Whether it is laid out as one, and one of its folders is a labelled data set by itself."""
+    """Whether the root looks like a folder of sites: some entry is a labelled data set itself."""
     try:
         paths = sites.site_paths(settings)
     except TwopflError:
@@ -146,7 +146,7 @@ def _holds_sites(settings: DatasetSettings, opener: Callable[[Path], Source]) ->
 
 
 def _counts(dataset: Dataset, part: Labelled) -> list[int]:
-    """By class. The unlabelled images come first."""
+    """The number of unlabelled images, then of images in each class."""
     counts: list[int] = np.bincount(part.labels + 1, minlength=len(dataset.classes) + 1).tolist()
     return counts
 
@@ -172,7 +172,7 @@ def _count_table(dataset: Dataset) -> Iterator[str]:
         yield "  " + names[row].ljust(width) + "".join(f"{column[row]:>10,}" for column in counts)
 
 
-def _remarks(dataset: Dataset) -> Iterator[str]:
+def _notes(dataset: Dataset) -> Iterator[str]:
     if dataset.repeats:
         yield (
             f"{dataset.repeats:,} validation or test images repeat a training image or patient, "
@@ -189,5 +189,5 @@ def _remarks(dataset: Dataset) -> Iterator[str]:
     for digest, label, name in rows:
         if label != UNLABELLED:
             copies[digest][label] = name
-    if torn := [" and ".join(names.values()) for names in copies.values() if len(names) > 1]:
-        yield f"Copies with different labels: {listing(torn)}."
+    if conflicts := [" and ".join(names.values()) for names in copies.values() if len(names) > 1]:
+        yield f"Copies with different labels: {listing(conflicts)}."

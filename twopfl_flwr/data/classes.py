@@ -1,4 +1,4 @@
-"""Numbers classes by their names, so that a site which lacks one shifts no other."""
+"""Numbers classes by name, so that sites agree even if one lacks a class."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def unknown_classes(dataset: Dataset, classes: Sequence[str]) -> list[str]:
 
 
 def renumber(dataset: Dataset, classes: Sequence[str]) -> Dataset:
-    """The same labels, as positions in `classes`, which has them all."""
+    """Turn labels into positions in `classes`, which must include all the data set's classes."""
     positions = {identity(name): position for position, name in enumerate(classes)}
     # UNLABELLED, being -1, looks up the last entry.
     table = np.array([*(positions[identity(name)] for name in dataset.classes), UNLABELLED])

@@ -17,7 +17,7 @@ LIST_NAME = "label-next"
 _PATIENT = re.compile(r"(patient|subject|participant)(id|no|number|name)?|group")
 _PART_OF_PATIENT = re.compile(r"(case|lesion|study)id")
 _LIKELY_LABEL = re.compile(r"label|class|diagnos|^dx$|finding|target|categor|grade|level")
-_FEW = 50
+_MIN_NUMERIC_NAMES = 50
 _SAMPLE = 2000  # Rows that are enough to tell the columns apart.
 
 
@@ -26,7 +26,7 @@ class Row:
     number: int
     file: str
     label: str
-    patients: dict[str, str]  # By column, as `plain` has it.
+    patients: dict[str, str]  # By `column_key`.
     split: str
     suggestion: str
 
@@ -34,17 +34,17 @@ class Row:
 @dataclass(frozen=True)
 class Sheet:
     rows: list[Row]
-    is_list: bool  # A list of images to label next, under whatever name.
+    is_list: bool  # Whether it is a label-next list, even if renamed.
     label_columns: list[str]
-    guessed_column: str | None  # The one for files, if only its values showed that.
+    guessed_column: str | None  # The file column, if it was found by its values and not its header.
 
 
-def plain(column: str) -> str:
+def column_key(column: str) -> str:
     return "".join(words(column)) or column.strip()
 
 
 def patient_kind(column: str) -> str:
-    """Patients' numbers match in any sheet and in DICOM files; lesions' and the like do not."""
+    """The namespace of a column's ids: shared for patients, separate for lesions and the like."""
     return column if _PART_OF_PATIENT.fullmatch(column) else ""
 
 
@@ -60,8 +60,8 @@ class SheetReader:
         self._folder_classes = folder_classes
         self._path, self._name, self._declared, self._matcher = root / name, name, declared, matcher
         self._folder = posixpath.dirname(name)
-        self._file_headers = plain(declared.file_column or "file"), "file"
-        self._stated = [plain(column) for column in declared.label_column or () if column]
+        self._file_headers = column_key(declared.file_column or "file"), "file"
+        self._stated = [column_key(column) for column in declared.label_column or () if column]
 
     def read(self) -> Sheet | None:
         """None if it has nothing to do with the images."""
@@ -87,7 +87,7 @@ class SheetReader:
         return any(map(self._images, cells))
 
     def _label_header(self, cells: Sequence[str]) -> bool:
-        return bool(self._label_columns(list(map(plain, cells))))
+        return bool(self._label_columns(list(map(column_key, cells))))
 
     def _images(self, cell: str) -> list[int]:
         return self._matcher.candidates(self._folder, cell.strip())
@@ -98,7 +98,7 @@ class SheetReader:
         return ["label"] if "label" in header else []
 
     def _header_row(self, table: Table) -> int | None:
-        headers = [list(map(plain, cells)) for cells in table[:HEADER_ROWS]]
+        headers = [list(map(column_key, cells)) for cells in table[:HEADER_ROWS]]
         found = [
             number
             for number, header in enumerate(headers)
@@ -117,9 +117,9 @@ class SheetReader:
         counts = [len(images) for images in named]
         if not (most := max(counts, default=0)):
             return None
-        # Row numbers name images that are numbered too, so the header decides between such columns.
-        rivals = [column for column, count in enumerate(counts) if count > 0.9 * most]
-        likely = [c for c in rivals if re.search("file|path|im(a?g)|id$", header[c])] or rivals
+        # If images are numbered, row numbers match them too, so prefer a file-like header.
+        best = [column for column, count in enumerate(counts) if count > 0.9 * most]
+        likely = [c for c in best if re.search("file|path|im(a?g)|id$", header[c])] or best
         if len(likely) > 1 and not self._agree(likely, body[:_SAMPLE]):
             names = [header[column] for column in likely]
             raise Ambiguity(
@@ -130,17 +130,19 @@ class SheetReader:
         return min(likely, key=lambda c: sum(len(self._images(r[c])) for r in body[:9] if r[c:]))
 
     def _agree(self, columns: Sequence[int], body: Table) -> bool:
-        """As a name and a path do."""
+        """Whether these columns name the same image in each row, as a name and a path would."""
         rows = ([set(self._images(row[c])) for c in columns] for row in body if row[columns[-1] :])
         return all(set.intersection(*row) for row in rows if all(row))
 
     def _patient_columns(self, header: Sequence[str]) -> list[str]:
         if self._declared.patient_column is not None:
-            return [name for name in map(plain, self._declared.patient_column) if name in header]
+            return [
+                name for name in map(column_key, self._declared.patient_column) if name in header
+            ]
         return [c for c in header if _PATIENT.fullmatch(c) or _PART_OF_PATIENT.fullmatch(c)]
 
     def _sheet(self, table: Table, at: int) -> Sheet | None:
-        header = list(map(plain, table[at]))
+        header = list(map(column_key, table[at]))
         if (file := self._file_column(header, table[at + 1 :])) is None:
             return None
         if "confidence" in header or "submission" in words(self._name):
@@ -163,7 +165,7 @@ class SheetReader:
                     "holds the separator."
                 )
             cells = [cell.strip() for cell in cells] + [""] * (len(header) - len(cells))
-            if plain(cells[file]) == header[file] != "":
+            if column_key(cells[file]) == header[file] != "":
                 continue  # The header again, as where two sheets were joined.
             named = dict(zip(header, cells, strict=False))
             label = _label(number, {spellings[name]: named[name] for name in labels})
@@ -179,7 +181,8 @@ class SheetReader:
         naming = [n for n, cells in enumerate(table[:_SAMPLE]) if self._names_image(cells)]
         names = {cell for n in naming for cell in table[n] if self._images(cell)}
         # A few numbers in a table about something else may happen to be images' names.
-        if all(map(_is_number, names)) and len(names) < min(self._matcher.images / 2, _FEW):
+        is_few = len(names) < min(self._matcher.images / 2, _MIN_NUMERIC_NAMES)
+        if is_few and all(map(_is_number, names)):
             self._refuse_labels_by_patient(table)
             return None
         # The header is the fullest row above the first image, and lacks at most one of its cells.
@@ -200,13 +203,13 @@ class SheetReader:
             if guess := self._likely_labels(header, table[at + 1 : at + _SAMPLE]):
                 raise Ambiguity(f"{cause} The labels may be in {guess!r}.", label_column=guess)
             cause += " If one of those gives the labels, state it as label_column."
-            if self._patient_columns(list(map(plain, header))):
+            if self._patient_columns(list(map(column_key, header))):
                 raise Ambiguity(f"{cause} It may give only the patients.", label_column="")
         raise Ambiguity(f"{cause} It may hold no labels.", ignore=[literal(self._name)])
 
     def _refuse_labels_by_patient(self, table: Table) -> None:
         for at, cells in enumerate(table[:HEADER_ROWS]):
-            header = list(map(plain, cells))
+            header = list(map(column_key, cells))
             for column in map(header.index, self._patient_columns(header)):
                 if any(
                     row[column:] and identity(row[column]) in self._folder_classes
@@ -218,7 +221,7 @@ class SheetReader:
                     )
 
     def _likely_labels(self, header: Sequence[str], body: Table) -> str | list[str] | None:
-        names = list(map(plain, header))
+        names = list(map(column_key, header))
         taken = {"", "split", *self._patient_columns(names)}
         file = self._file_column(names, body)
         rows = [row for row in body if len(row) >= len(header) and any(row)]
@@ -227,20 +230,21 @@ class SheetReader:
             for at, name in enumerate(names)
             if name not in taken and at != file
         }
-        flags = [name for name, values in columns.items() if set(values) <= {"0", "1", ""}]
-        ticks = {row.count("1") for row in zip(*(columns[name] for name in flags), strict=True)}
-        if flags[1:] and ticks - {0} == {1} and all("1" in columns[name] for name in flags):
-            return flags
-        if likely := [name for name in columns if _LIKELY_LABEL.search(plain(name))]:
+        binary = {name: cells for name, cells in columns.items() if set(cells) <= {"0", "1", ""}}
+        ones_per_row = {row.count("1") for row in zip(*binary.values(), strict=True)}
+        is_one_hot = len(binary) > 1 and ones_per_row - {0} == {1}
+        if is_one_hot and all("1" in cells for cells in binary.values()):
+            return list(binary)
+        if likely := [name for name in columns if _LIKELY_LABEL.search(column_key(name))]:
             return likely[0]
-        # Among several columns, one that repeats is as likely to be the sex or the licence.
+        # Guess only if there is one other column. Among several, it could be sex or licence.
         name, values = next(iter(columns.items()), ("", []))
-        is_only_hope = len(header) == 2 and len(self._folder_classes) < 2
-        return name if is_only_hope and 1 < len(set(values)) < len(values) else None
+        is_only_candidate = len(header) == 2 and len(self._folder_classes) < 2
+        return name if is_only_candidate and 1 < len(set(values)) < len(values) else None
 
 
 def _split_column(header: Sequence[str], body: Table, taken: Sequence[str]) -> str:
-    """Under another name, it is the column that holds nothing but splits."""
+    """The column called split or, failing that, one that holds only names of splits."""
     for at, name in enumerate(header if "split" not in header else ()):
         values = {row[at].strip().casefold() for row in body[:_SAMPLE] if row[at:]} - {""}
         if name not in taken and values and values <= SPLITS.keys():
@@ -249,7 +253,7 @@ def _split_column(header: Sequence[str], body: Table, taken: Sequence[str]) -> s
 
 
 def _is_usual_header(cells: Sequence[str]) -> bool:
-    return {"file", "label"} <= set(map(plain, cells))
+    return {"file", "label"} <= set(map(column_key, cells))
 
 
 def _is_number(cell: str) -> bool:
@@ -257,10 +261,10 @@ def _is_number(cell: str) -> bool:
 
 
 def _label(number: int, cells: dict[str, str]) -> str:
-    """The one cell or, of a cell for each class, the class that has a 1."""
+    """A row's label, from a single column or from one-hot columns."""
     if len(cells) == 1:
         return as_written(*cells.values())
-    flags = {name: identity(cell) for name, cell in cells.items()}
-    if set(flags.values()) - {"0", "1", ""}:
+    one_hot = {name: identity(cell) for name, cell in cells.items()}
+    if set(one_hot.values()) - {"0", "1", ""}:
         raise TwopflError(f"row {number} has more than 0 and 1 in its class columns. Use those.")
-    return "|".join(name for name, flag in flags.items() if flag == "1")
+    return "|".join(name for name, flag in one_hot.items() if flag == "1")

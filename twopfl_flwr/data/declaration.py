@@ -75,7 +75,7 @@ class Declaration(Frozen):
 
 
 class Ambiguity(TwopflError):
-    """What a folder leaves open, and the settings that most likely settle it."""
+    """A layout that can be read in several ways, and the settings that most likely resolve it."""
 
     def __init__(self, cause: str, **settings: Any) -> None:
         super().__init__(cause)
@@ -104,7 +104,10 @@ def read_declaration(root: Path) -> Declaration:
 
 
 def offer(root: Path, declared: Declaration, ambiguities: Sequence[Ambiguity]) -> str:
-    """One message, whose lines settle them all and keep what the file already lists."""
+    """One message with the causes, and the twopfl.toml lines that resolve them.
+
+    Suggested lists include the entries that the file already has.
+    """
     settings: dict[str, Any] = {}
     for ambiguity in ambiguities:
         for key, value in ambiguity.settings.items():

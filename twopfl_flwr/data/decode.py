@@ -14,7 +14,7 @@ from twopfl_flwr.data.limits import MAX_PIXELS, check_image
 from twopfl_flwr.data.scales import Raster
 from twopfl_flwr.names import as_number
 
-# Naming them keeps Pillow from trying formats that run other programs.
+# An explicit list keeps Pillow from trying formats that run other programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "AVIF")
 _DICOM_SUFFIXES = (".dcm", ".dicom")
 SUFFIXES = {
@@ -28,10 +28,10 @@ Size = tuple[int, int]  # Height and width.
 
 class Decoded(NamedTuple):
     pixels: NDArray[np.uint8] | None  # None for a DICOM file that is no image, such as a report.
-    size: Size = (0, 0)  # In the file.
+    size: Size = (0, 0)  # Before resizing.
     digest: int = 0  # Of the file's bytes.
     patient: str = ""
-    extent: Scale = (np.nan, np.nan)  # Of its values, if it needs the site's scale.
+    extent: Scale = (np.nan, np.nan)  # Its lowest and highest values, if it needs the site's scale.
 
     @property
     def is_deep(self) -> bool:
@@ -54,7 +54,7 @@ def patient_of(path: Path) -> str:
 
 
 def decode_all(paths: Sequence[str], size: Size, scale: Scale | None) -> list[Decoded | str]:
-    """For a file that cannot be read, the reason."""
+    """A file that cannot be read gives the reason in place of its image."""
     outcomes: list[Decoded | str] = []
     for path in paths:
         try:
@@ -91,7 +91,7 @@ def decode(path: str, size: Size, scale: Scale | None) -> Decoded:
     original = image.height, image.width
     image.draft(None, (2 * max(size), 2 * max(size)))
     digest = as_number(content)
-    return Decoded(resize(_plain(image), size), original, digest, patient, extent)
+    return Decoded(resize(_upright_and_opaque(image), size), original, digest, patient, extent)
 
 
 def resize(image: Image.Image, size: Size) -> NDArray[np.uint8]:
@@ -108,7 +108,7 @@ def is_grey(pixels: NDArray[np.uint8]) -> bool:
 
 
 def _open(content: bytes, path: str) -> tuple[Raster | Image.Image | None, int, str]:
-    """The image, the EXIF orientation that a raster still needs, and the patient."""
+    """The image, the EXIF orientation still to apply to a Raster, and the PatientID."""
     # DICOM comes first, as its preamble may be a TIFF header.
     if content[128:132] != b"DICM":
         try:
@@ -146,8 +146,8 @@ def _deep_png(content: bytes) -> Raster:
     return Raster(values[..., 0] if values.shape[2] < 3 else values[..., :3], opacity=opacity)
 
 
-def _plain(image: Image.Image) -> Image.Image:
-    """As mode L or RGB."""
+def _upright_and_opaque(image: Image.Image) -> Image.Image:
+    """Apply EXIF rotation, put transparent parts on white, and convert to mode L or RGB."""
     ImageOps.exif_transpose(image, in_place=True)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -50,7 +50,7 @@ def _raster(file: pydicom.Dataset) -> Raster:
     if meaning == "PALETTE COLOR":
         colours = processing.apply_color_lut(stored, file)[..., :3]
         return Raster(colours, (0, 255 if colours.max() < 256 else 65_535))
-    # Floats have neither, and pydicom's windows need both.
+    # Float images lack these two fields, which pydicom's windowing needs.
     bits = file.setdefault("BitsStored", 32).value
     file.setdefault("PixelRepresentation", 0)
     if stored.ndim == 3:
@@ -96,7 +96,7 @@ def _padding(file: pydicom.Dataset, stored: NDArray[Any]) -> NDArray[np.bool_] |
     return np.asarray((ends.min() <= stored) & (stored <= ends.max()))
 
 
-# The rest is a decoder plug-in for pydicom, whose own for lossless JPEG need the GPL or can crash.
+# The rest is a pydicom decoder plug-in. Those it has for lossless JPEG are GPL or can crash.
 
 
 def is_available(syntax: str) -> bool:

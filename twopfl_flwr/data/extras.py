@@ -11,7 +11,7 @@ _MASK_WORD = re.compile(r"(?<![a-z])(masks?|seg|segmentations?|gt)(?![a-z])", re
 
 
 def extra_images(stamps: Mapping[str, str], declared: Declaration) -> dict[str, Ambiguity]:
-    """Each with the setting that would leave it out."""
+    """The files that seem not to be data, each with the setting that would ignore it."""
     found = dict(_copied_trees(stamps)) | dict(_masks(stamps))
     # A pattern that starts with ! says that they are wanted.
     return {f: why for f, why in found.items() if declared.ignored.check_file(f).include is None}
@@ -32,7 +32,7 @@ def _copied_trees(stamps: Mapping[str, str]) -> Iterator[tuple[str, Ambiguity]]:
 
 
 def _masks(files: Collection[str]) -> Iterator[tuple[str, Ambiguity]]:
-    """They lie in a folder of their own, or stand out by name from the images beside them."""
+    """Masks are in a mask folder, or have a word such as "mask" that other files there lack."""
     sizes = Counter(file.rpartition("/")[0] for file in files)
     patterns = {folder: _mask_folder(folder, sizes) for folder in sizes}
     named: dict[str, dict[str, str]] = defaultdict(dict)
@@ -58,7 +58,10 @@ def _masks(files: Collection[str]) -> Iterator[tuple[str, Ambiguity]]:
 
 
 def _mask_folder(folder: str, folders: Collection[str]) -> str | None:
-    """A name such as mask or with_mask is a class, unless the images' folder lies beside it."""
+    """The pattern that ignores this folder, if it holds masks.
+
+    A name such as mask or with_mask is a class, unless a matching image folder is beside it.
+    """
     parts = folder.split("/")
     for depth, name in enumerate(parts):
         twins = (

@@ -39,9 +39,9 @@ def open_source(path: Path) -> Source:
 def read_all(
     sources: dict[Path, Source], settings: DatasetSettings, findings: Findings, test: Path | None
 ) -> dict[Path, Dataset]:
-    """Each with its own classes, but at one size and, unless it states its own, on one scale.
+    """Read each source with its own classes, but at a common size and intensity scale.
 
-    The server's `test` set has no say in that scale.
+    A source that declares a range keeps it. The server's `test` set does not affect the scale.
     """
     folders = {path: source for path, source in sources.items() if isinstance(source, Catalogue)}
     known = settings.classes or {name for source in sources.values() for name in source.classes}
@@ -49,12 +49,14 @@ def read_all(
         findings.problems(path, catalogue.problems(known))
     size = (settings.size,) * 2 if settings.size else _default_size(list(sources.values()))
 
-    def read(catalogue: Catalogue, scale: Scale | None, insist: bool) -> Batch:
-        return read_batch(catalogue.root, catalogue.stamps, size, scale, insist)
+    def read(catalogue: Catalogue, scale: Scale | None, require_scale: bool) -> Batch:
+        return read_batch(catalogue.root, catalogue.stamps, size, scale, require_scale)
 
     folders = {path: catalogue for path, catalogue in folders.items() if catalogue.files}
     batches = {
-        path: read(catalogue, catalogue.declared.range or settings.common_scale, insist=False)
+        path: read(
+            catalogue, catalogue.declared.range or settings.common_scale, require_scale=False
+        )
         for path, catalogue in folders.items()
     }
     own = {path: _own_scale(folders[path], batch) for path, batch in batches.items()}
@@ -67,7 +69,7 @@ def read_all(
             batch, site = batches[path], None if settings.format_1 else own[path]
             scale = site.under(common) if site else None
             if own[path] and scale != batch.scale:
-                batch = read(source, scale, insist=True)
+                batch = read(source, scale, require_scale=True)
             findings.decoded(path, batch)
             dataset = _assemble(source, batch, settings.format_1)
             found[path] = replace(dataset, own_scale=site, scale=scale)
@@ -107,7 +109,7 @@ def _with_keys(data: Dataset) -> Dataset:
 
 
 def _own_scale(catalogue: Catalogue, batch: Batch) -> SiteScale | None:
-    fitted, stated = scales.fit(batch.facts["extent"]), catalogue.declared.range
+    fitted, stated = scales.fit(batch.metadata["extent"]), catalogue.declared.range
     return SiteScale(own=stated or fitted, stated=bool(stated)) if fitted else None
 
 
@@ -121,12 +123,12 @@ def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
     positions = {identity(name): position for position, name in enumerate(classes)}
     numbers = {name: positions.get(identity(name), UNLABELLED) for name in set(names)}
     labels = np.array([numbers[name] for name in names], np.int64)
-    patients = catalogue.patients(batch.facts["patient"], format_1)
+    patients = catalogue.patients(batch.metadata["patient"], format_1)
     everything = Labelled(
         Images.of(batch.pixels, catalogue.files),
         labels,
         requested=np.array(catalogue.requested),
-        keys=batch.facts["digest"],
+        keys=batch.metadata["digest"],
         links=np.column_stack([np.zeros_like(labels), patients]),
     )
     splits = np.array(catalogue.splits)
@@ -146,7 +148,7 @@ def _report(
 
     problems = [unreadable(catalogue.files[at], reason) for at, reason in batch.failures.items()]
     notes = catalogue.notes.copy()
-    if documents := files(~batch.is_image & (batch.facts["version"] != 0)):
+    if documents := files(~batch.is_image & (batch.metadata["version"] != 0)):
         notes.append(f"DICOM files without an image, so left out: {listing(documents)}.")
     if count := int(batch.is_image.sum()) - sum(map(len, data.splits.values())):
         notes.append(f"{count:,} validation or test images have no label, so are left out.")
@@ -154,12 +156,12 @@ def _report(
         fix = f"state range = [black, white] in {NAME}"
         if misfit := data.own_scale.misfit(common):
             problems.append(misfit)
-        elif off := files(scales.beyond(batch.facts["extent"], scale)):
+        elif off := files(scales.beyond(batch.metadata["extent"], scale)):
             problems.append(
                 f"{listing(off)}: far outside the other images' values, {scales.span(scale)}. "
                 f"Convert or remove them, or {fix}."
             )
-        elif dark := files(scales.faint(batch.facts["extent"], scale)):
+        elif dark := files(scales.faint(batch.metadata["extent"], scale)):
             notes.append(
                 f"Nearly black, as values run from {scales.span(scale)}: {listing(dark)}. If they "
                 f"are in other units, convert them; or {fix}."

@@ -1,4 +1,7 @@
-"""Where reading data reports to. `twopfl check` reads as a run does, but goes on past problems."""
+"""Receives notes and problems while data is read. A run stops at the first problem.
+
+`twopfl check` has a subclass that collects them all.
+"""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Findings:
-    all_well = True  # No problem so far. In a run, the first one ends it.
+    no_problems = True  # Always true in a run, where a problem raises.
 
     def note(self, path: Path, note: str) -> None:
         log.warning("%s: %s", path, note)
@@ -24,4 +27,4 @@ class Findings:
         raise error
 
     def decoded(self, path: Path, batch: Batch) -> None:
-        """Told of each folder's images."""
+        """Called with each folder's decoded images."""

@@ -15,14 +15,14 @@ NO_PATIENTS = (
 
 
 def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
-    """Positions of whole groups, spread evenly over the classes, but never a class's only one.
+    """The positions to hold out: whole groups, stratified by class, never a class's only group.
 
-    With them comes the number that were passed over, as another site trains on their copies.
+    Also returns how many more were chosen but dropped, as another site trains on their copies.
     """
     first = train.before_requests()
     positions = np.flatnonzero(first.labels != UNLABELLED)
     labels, (members, group_labels) = first.labels[positions], first[positions].grouping()
-    # By content, the last group of each class stays. By position, the first.
+    # One group of each class stays in training: the last if ordered by content, else the first.
     order = np.arange(len(labels)) if train.keys is None else np.argsort(-members)
     spare = np.setdiff1d(members, members[order][rank_in_class(labels[order]) == 0])
     by_class = spare[np.argsort(group_labels[spare], kind="stable")]
@@ -30,7 +30,7 @@ def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
     count = min(round(wanted), len(spare))
     chosen = by_class[(2 * np.arange(count) + 1) * len(spare) // (2 * max(count, 1))]
     if train.keys is not None and count:
-        # As many of each class, but the first ones, which stay first when others come or go.
+        # Keep each class's count but take its first groups, which change least as data is added.
         classes = group_labels[by_class]
         quota = np.bincount(group_labels[chosen], minlength=classes[-1] + 1)
         chosen = by_class[rank_in_class(classes) < quota[classes]]
@@ -40,7 +40,7 @@ def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
 
 
 def exam(data: Dataset, share: float) -> Labelled:
-    """What scores a model at a site: its test split, or else labels held out for good."""
+    """A site's evaluation split: its test split if it has one, or else its held-out labels."""
     return data.train[held_out(data.train, share)[0]] if data.test is None else data.test
 
 

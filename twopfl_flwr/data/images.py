@@ -21,7 +21,7 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 @dataclass(frozen=True)
 class Images:
-    """Some rows of a pixel array. Selecting copies no pixels, so clients add no memory."""
+    """A view of rows of a pixel array. Indexing copies no pixels, so clients add no memory."""
 
     _pixels: Pixels
     _rows: Integers
@@ -75,7 +75,7 @@ class Images:
         return (self[start : start + 256].pixels() for start in range(0, len(self), 256))
 
     def digests(self) -> Integers:
-        """Equal for images that a model cannot tell apart."""
+        """A digest of each image's pixels, as the model sees them."""
         rows = (as_number(row.data) for chunk in self.chunks() for row in chunk)
         return np.fromiter(rows, np.int64, len(self))
 
@@ -89,11 +89,11 @@ class Labelled:
     images: Images
     labels: Integers  # Class numbers, or UNLABELLED.
     groups: Integers | None = None  # Images that share a number stay on one side of every split.
-    # Labelled at a model's request. These are hard cases, so they never serve to score one.
+    # Labelled through a label-next list. These are hard cases, so they are never used for scoring.
     requested: NDArray[np.bool_] | None = None
-    # A digest of each image's file or array. Splits go by these or, without them, by position.
+    # A digest of each image's file or array. Splits order images by it, or by position if None.
     keys: Integers | None = None
-    # By image, numbers that tie it to others: its pixels' digest, then its patient's, or 0.
+    # Ids that link an image to others: a digest of its pixels, then its patient ids (0 for none).
     links: Integers | None = None
     repeated: NDArray[np.bool_] | None = None  # Another site trains on a copy of it.
 
@@ -106,7 +106,7 @@ class Labelled:
 
     @property
     def columns(self) -> dict[str, NDArray[Any]]:
-        """All that it has for each image, but the pixels."""
+        """The per-image arrays that are set, other than the pixels."""
         found = {field.name: getattr(self, field.name) for field in fields(self)[1:]}
         return {name: column for name, column in found.items() if column is not None}
 
@@ -120,12 +120,16 @@ class Labelled:
         return replace(self, labels=np.where(self.requested, UNLABELLED, self.labels))
 
     def grouping(self) -> tuple[Integers, Integers]:
-        """Each image's group, from 0 up in order of content, and each group's highest label."""
+        """Each image's group number, and each group's highest label.
+
+        With `keys`, groups are numbered in order of content, so that file order does not matter.
+        """
         groups = np.arange(len(self)) if self.groups is None else self.groups
         distinct, members = np.unique(groups, return_inverse=True)
         if self.keys is not None:
             lowest = np.full(len(distinct), np.iinfo(np.int64).max)
-            # The lowest of a patient's many keys would put the patient first, and could be deleted.
+            # Order patients by id. By lowest key, those with many images would come first, and
+            # deleting one image could move them.
             patients = 0 if self.links is None else self.links[:, 1:].max(1, initial=0)
             np.minimum.at(lowest, members, np.where(patients, patients, self.keys))
             members = np.argsort(np.argsort(lowest, kind="stable"))[members]
@@ -141,10 +145,12 @@ class Dataset:
     val: Labelled | None
     test: Labelled | None
     folder: Path | None = None  # Where the image files are, if it came from files.
-    own_scale: SiteScale | None = None  # If it has deep images, the scale that suits them,
-    scale: Scale | None = None  # and the one that they were given.
+    # The scale that fits its images of more than 8 bits, if any.
+    own_scale: SiteScale | None = None
+    scale: Scale | None = None  # The scale that was applied to them.
     fingerprint: int = 0  # Changes with any image, label, patient or split.
-    repeats: int = 0  # Test and validation images that were left out, as training has them.
+    # Test and validation images dropped for repeating a training image or patient.
+    repeats: int = 0
 
     @property
     def splits(self) -> dict[str, Labelled]:
@@ -172,7 +178,7 @@ def rank_in_class(labels: Integers) -> Integers:
 
 
 def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
-    """Set aside one in `step` of each class's images, or groups. With no seed, runs compare.
+    """Set aside one in `step` of each class's groups. It uses no seed, so that runs are comparable.
 
     Unlabelled images of a group that is set aside end up on neither side.
     """
@@ -182,7 +188,7 @@ def split_every(step: int, data: Labelled) -> tuple[Labelled, Labelled]:
         chosen = ranks % step == step - 1
     else:
         groups = np.bincount(labels + 1)[labels + 1]
-        # A class of few patients gives one of them, if it has the images to spare.
+        # A class with few groups still gives one, if it has at least `step` images.
         can_spare = (groups > 1) & (np.bincount(labels[members] + 1)[labels + 1] >= step)
         chosen = ranks < np.maximum(groups // step, can_spare)
     aside = (chosen & (labels != UNLABELLED))[members]

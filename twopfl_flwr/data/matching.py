@@ -12,7 +12,7 @@ from twopfl_flwr.names import identity
 
 
 class Matcher:
-    """A name may lack its extension or its leading folders, or have more of those."""
+    """A name may lack its extension or leading folders, or have extra leading folders."""
 
     def __init__(self, root: Path, files: Sequence[str], splits: Sequence[str]) -> None:
         self._root, self._files, self._splits = root.absolute().as_posix(), files, splits
@@ -20,7 +20,7 @@ class Matcher:
         self._positions = {file: position for position, file in enumerate(files)}
 
     def locate(self, folder: str, written: str, split: str | None) -> int:
-        """`folder` is the sheet's. Of several images, one in `split` is taken."""
+        """The image that a sheet in `folder` names. If several match, prefer one in `split`."""
         if not written:
             raise TwopflError("it has a label but no file. Fill in the file, or delete the row.")
         found = self.candidates(folder, written)
@@ -43,28 +43,28 @@ class Matcher:
             return []
         stem, _, suffix = written.rpartition(".")
         # Images are often converted to another format after the sheet was written.
-        return self._alike(folder, written) or (
-            self._alike(folder, stem) if stem and suffix.lower() in SUFFIXES else []
+        return self._loose_matches(folder, written) or (
+            self._loose_matches(folder, stem) if stem and suffix.lower() in SUFFIXES else []
         )
 
     def scope(self, folder: str) -> str:
-        """The prefix of the images that a sheet in `folder` speaks for: all, if none is there."""
+        """The path prefix that a sheet in `folder` covers: "" if that folder has no images."""
         return f"{folder}/" if f"{folder}/" in self._folders else ""
 
-    def _alike(self, folder: str, written: str) -> list[int]:
-        if whole := self._by_ending.get(("", *_parts(self._joined(folder, written)))):
+    def _loose_matches(self, folder: str, written: str) -> list[int]:
+        if whole := self._by_suffix.get(("", *_parts(self._joined(folder, written)))):
             return whole
         parts = _parts(posixpath.normpath(written.replace("\\", "/")))
-        if found := self._by_ending.get(parts):
+        if found := self._by_suffix.get(parts):
             if not (scope := self.scope(folder)):
                 return found
             return [position for position in found if self._files[position].startswith(scope)]
         # Paths may start above this folder, or on the machine where the sheet was made.
         parts = _parts(written.replace("\\", "/").replace("?d=", "/"))
         for start in range(1, len(parts)):
-            if parts[start - 1] in self._tops or parts[start - 1] == "..":
+            if parts[start - 1] in self._top_level_names or parts[start - 1] == "..":
                 break
-            if found := self._by_ending.get(("", *parts[start:])):
+            if found := self._by_suffix.get(("", *parts[start:])):
                 return found
         return []
 
@@ -82,12 +82,12 @@ class Matcher:
         return {folder for file in examples.values() for folder in above(file)}
 
     @cached_property
-    def _tops(self) -> set[str]:
+    def _top_level_names(self) -> set[str]:
         return set(map(identity, {file.partition("/")[0] for file in self._files}))
 
     @cached_property
-    def _by_ending(self) -> dict[tuple[str, ...], list[int]]:
-        """By every ending of each path. A whole path also stands under a leading blank."""
+    def _by_suffix(self) -> dict[tuple[str, ...], list[int]]:
+        """Positions by each trailing part of a path. A whole path is also keyed with "" first."""
         positions = defaultdict(list)
         folders = {f: _parts(f) for f in {file.rpartition("/")[0] for file in self._files} if f}
         for position, file in enumerate(self._files):
@@ -101,10 +101,10 @@ class Matcher:
 
 
 def above(file: str) -> Iterator[str]:
-    """The prefix of each folder that it lies in, from the top one's, which is blank."""
+    """The path prefix of each folder that contains the file, starting with "" for the root."""
     return (file[: at + 1] for at in (-1, *(at for at, sign in enumerate(file) if sign == "/")))
 
 
 def _parts(path: str) -> tuple[str, ...]:
-    """Windows ignores letter case, macOS stores an accent apart, and a spreadsheet drops zeros."""
+    """Normalised: Windows ignores case, macOS decomposes accents, and spreadsheets drop zeros."""
     return tuple(map(identity, path.split("/")))

@@ -1,4 +1,4 @@
-"""Deals a training set to simulated clients, as a protocol prescribes."""
+"""Partitions a training set among simulated clients, as a protocol prescribes."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,7 @@ def type_counts(mix: tuple[float, float, float], clients: int) -> tuple[int, int
 
 
 def partition_groups(data: Labelled, protocol: Protocol, seed: int) -> list[Share]:
-    """Deal whole groups, so that a patient's images are all at one client."""
+    """Partition whole groups, so that a patient's images are all at one client."""
     if data.groups is None and data.keys is None:
         return partition(data.labels, protocol, seed)
     members, labels = data.grouping()
@@ -52,20 +52,20 @@ def partition_groups(data: Labelled, protocol: Protocol, seed: int) -> list[Shar
 
 
 def deal_alike(labels: Integers, counts: Integers) -> list[Integers]:
-    """Deal each class of a test set in proportion to the clients' `counts` of it."""
+    """Split each class of a test set among clients, in proportion to their `counts` of it."""
     owners = np.full(len(labels), len(counts))
     ranks = rank_in_class(labels)
     for label in np.intersect1d(labels, np.flatnonzero(counts.sum(0))):
         members = np.flatnonzero(labels == label)
         ends = np.cumsum(counts[:, label]) / counts[:, label].sum()
         owners[members] = np.searchsorted(ends, (ranks[members] + 0.5) / len(members))
-    return _hands(np.arange(len(labels)), owners, len(counts) + 1)[:-1]
+    return _split_by_owner(np.arange(len(labels)), owners, len(counts) + 1)[:-1]
 
 
 def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
     """Give every image to exactly one client, and every client at least one image.
 
-    If some images have no label to begin with, the others are the pool.
+    If some images have no label to begin with, the labelled ones form the label pool.
     """
     if protocol.clients > len(labels):
         raise TwopflError(
@@ -76,17 +76,17 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
     shuffled = rng.permutation(len(labels))
     first, second, third = type_counts(protocol.mix, protocol.clients)
 
-    def deal(positions: Integers, hands: int) -> list[Integers]:
-        owners = _dirichlet_owners(labels[positions], hands, protocol.alpha, rng)
-        return _hands(positions, owners, hands)
+    def deal(positions: Integers, parts: int) -> list[Integers]:
+        owners = _dirichlet_owners(labels[positions], parts, protocol.alpha, rng)
+        return _split_by_owner(positions, owners, parts)
 
     shuffled = shuffled[np.argsort(labels[shuffled] == UNLABELLED, kind="stable")]
     given = int((labels != UNLABELLED).sum())
     if protocol.labels is None and given == len(labels):
         known = [1.0] * first + [protocol.partial] * second + [0.0] * third
         return [
-            Share(*np.split(hand, [max(1, round(share * len(hand))) if share else 0]))
-            for hand, share in zip(deal(shuffled, protocol.clients), known, strict=True)
+            Share(*np.split(part, [max(1, round(share * len(part))) if share else 0]))
+            for part, share in zip(deal(shuffled, protocol.clients), known, strict=True)
         ]
 
     wanted = protocol.labels
@@ -100,15 +100,15 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
     labelled = min(pool, first + second)
     first = min(first, labelled)
     if wanted is None:
-        # A few images without a label do not go round, so fewer clients get any.
+        # With too few unlabelled images for each client to get one, more clients are Type I.
         first = max(first, protocol.clients - (len(labels) - pool))
         labelled = max(labelled, first)
     others = protocol.clients - first
     _check_pool(pool, len(labels), others)
     nothing = shuffled[:0]
     return [
-        Share(*hands)
-        for hands in zip(
+        Share(*parts)
+        for parts in zip(
             deal(shuffled[:pool], labelled) + [nothing] * (protocol.clients - labelled),
             [nothing] * first + (deal(shuffled[pool:], others) if others else []),
             strict=True,
@@ -116,8 +116,8 @@ def partition(labels: Integers, protocol: Protocol, seed: int) -> list[Share]:
     ]
 
 
-def _hands(positions: Integers, owners: Integers, hands: int) -> list[Integers]:
-    ends = np.cumsum(np.bincount(owners, minlength=hands))
+def _split_by_owner(positions: Integers, owners: Integers, parts: int) -> list[Integers]:
+    ends = np.cumsum(np.bincount(owners, minlength=parts))
     return np.split(positions[np.argsort(owners, kind="stable")], ends[:-1])
 
 
@@ -137,16 +137,16 @@ def _check_pool(pool: int, images: int, unlabelled_clients: int) -> None:
 
 
 def _dirichlet_owners(
-    labels: Integers, hands: int, alpha: float, rng: np.random.Generator
+    labels: Integers, parts: int, alpha: float, rng: np.random.Generator
 ) -> NDArray[np.int64]:
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
-        shares = rng.dirichlet(np.full(hands, alpha))
-        owners[members] = rng.choice(hands, len(members), p=shares)
-    sizes = np.bincount(owners, minlength=hands)
+        shares = rng.dirichlet(np.full(parts, alpha))
+        owners[members] = rng.choice(parts, len(members), p=shares)
+    sizes = np.bincount(owners, minlength=parts)
     for empty in np.flatnonzero(sizes == 0):
-        richest = sizes.argmax()
-        owners[np.argmax(owners == richest)] = empty
-        sizes[richest] -= 1
+        largest = sizes.argmax()
+        owners[np.argmax(owners == largest)] = empty
+        sizes[largest] -= 1
     return owners

@@ -1,4 +1,4 @@
-"""A model's answers, and the CSV file that holds them."""
+"""A model's predictions, and the CSV file that holds them."""
 
 from dataclasses import dataclass, field
 from os import PathLike
@@ -39,7 +39,7 @@ class Predictions:
 
 
 def check_replaceable(path: Path) -> None:
-    """A slip in a name must not cost somebody their labels."""
+    """Refuse to overwrite anything but predictions, so that a typo cannot destroy labels."""
     if path.exists():
         with explained(path), path.open(encoding="utf-8-sig", errors="replace") as file:
             if file.readline(100).strip() not in ("", ",".join(GUESS_COLUMNS)):

@@ -21,7 +21,7 @@ def check_apart(root: Path, folder: Path) -> None:
 
 
 def write_previews(root: Path, datasets: Mapping[Path, Dataset], folder: Path) -> int:
-    """Spread evenly over the images. Each keeps its path from `root`."""
+    """Save an evenly spaced sample, each under its path from `root`. Returns how many."""
     parts = [
         (path.relative_to(root) / ("" if data.folder else f"{split}_images"), part.images)
         for path, data in datasets.items()

@@ -1,4 +1,4 @@
-"""Keeps copies of an image, and the images of a patient, off both sides of a split."""
+"""Prevents leakage: copies of an image, and a patient's images, stay on one side of a split."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,9 @@ from twopfl_flwr.names import as_number
 
 
 def prepared(data: Dataset, format_1: bool) -> Dataset:
-    """With groups and a fingerprint, and without the test images that training has.
+    """Add groups and a fingerprint, and drop test and validation images that repeat training.
 
-    A run begun in format 1 keeps to its splits, or it would be scored on what it has trained on.
+    A run begun in format 1 keeps its old splits, or it would be scored on its training images.
     """
     splits = {}
     for name, part in data.splits.items():
@@ -36,7 +36,10 @@ def joint_fingerprint(server: Dataset, sites: Mapping[str, int | None]) -> str:
 
 
 def without_repeats(data: Dataset, elsewhere: Integers | None = None) -> Dataset:
-    """`elsewhere` holds the links of what other sites train on."""
+    """Drop test and validation images that share a link with a training image.
+
+    `elsewhere` holds the links of other sites' training images.
+    """
     seen = _links(data.train).ravel()
     if elsewhere is not None:
         seen = np.append(seen, elsewhere)
@@ -72,7 +75,7 @@ def across_sites(server: Dataset, sites: Sequence[Dataset]) -> tuple[Dataset, li
 
 
 def _links_between_sites(part: Labelled) -> Integers:
-    """Without serial numbers, as each site may count its patients from 1."""
+    """Leaves out serial patient ids (the odd ones), as each site may count from 1."""
     patients = _links(part)[:, 1:]
     return np.append(_links(part)[:, 0], patients[patients % 2 == 0])
 
@@ -94,7 +97,7 @@ def _among(links: Integers, others: Integers) -> NDArray[np.bool_]:
 
 
 def _fingerprint(split: tuple[str, Labelled]) -> tuple[str, int]:
-    """Keys stand for the pixels, which also depend on the federation's colours and scale."""
+    """Uses keys where there are any, since pixels vary with the federation's channels and scale."""
     name, part = split
     content = _links(part)[:, 0] if part.keys is None else part.keys
     columns = [content, part.before_requests().labels, part.labels, _links(part)[:, 1:].sum(1)]
@@ -102,7 +105,7 @@ def _fingerprint(split: tuple[str, Labelled]) -> tuple[str, int]:
 
 
 def _groups(links: Integers) -> Integers | None:
-    """The images that links connect, numbered as their first. None if each is alone."""
+    """Connected components of the links, each numbered by its first image. None if no two link."""
     rows, columns = links.nonzero()
     numbers, firsts, which = np.unique(links[rows, columns], return_index=True, return_inverse=True)
     if len(numbers) == len(rows):

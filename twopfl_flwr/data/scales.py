@@ -1,4 +1,4 @@
-"""How the stored values of deep images, which have more than 8 bits, become greys."""
+"""Maps the stored values of deep images, those of more than 8 bits, to 8-bit grey levels."""
 
 import math
 from collections.abc import Iterable
@@ -11,9 +11,10 @@ from pydantic import Field
 
 from twopfl_flwr.config.schema import Frozen, Scale
 
-_STRAY_PIXELS = 0.005  # At each end of an image's values, such as hot or dead ones.
-_STRAY_IMAGES = 0.01
-_BURNT_IN = 65_535  # Text in an image is pure white, whatever the depth of the rest.
+# The share ignored at each end of an image's values, as hot or dead pixels.
+_OUTLIER_PIXELS = 0.005
+_OUTLIER_IMAGES = 0.01
+_BURNT_IN = 65_535  # Burnt-in text is pure white, whatever the bit depth of the rest.
 # Scales that differ by two bits or more are taken to be in different units.
 _OTHER_UNITS = 3.9
 
@@ -23,7 +24,7 @@ class Raster:
     """An image's values, before they are 8-bit."""
 
     values: NDArray[Any]  # Height, width and, if it is in colour, three channels.
-    scale: Scale | None = None  # Where the file itself says what is black and white.
+    scale: Scale | None = None  # Black and white, if the file defines them.
     inverted: bool = False
     padding: NDArray[np.bool_] | None = None
     opacity: NDArray[np.uint8] | None = None
@@ -31,7 +32,7 @@ class Raster:
     stored: tuple[NDArray[Any], int] | None = None
 
     def extent(self) -> Scale:
-        """Its lowest and highest values, but for stray ones."""
+        """Its lowest and highest values, ignoring outliers."""
         shown = np.ones(self.values.shape[:2], bool) if self.padding is None else ~self.padding
         if self.opacity is not None:
             shown &= self.opacity > 0
@@ -41,9 +42,9 @@ class Raster:
         sample = self.values[::step, ::step][shown[::step, ::step]].ravel()
         if not sample.size:
             return 0, 0
-        stray = int(_STRAY_PIXELS * sample.size)
-        low, high = np.partition(sample, [stray, -1 - stray])[[stray, -1 - stray]]
-        # A small bright spot, as of a stain, is no stray if it fills two by two pixels.
+        outliers = int(_OUTLIER_PIXELS * sample.size)
+        low, high = np.partition(sample, [outliers, -1 - outliers])[[outliers, -1 - outliers]]
+        # A bright spot, as of a stain, is not an outlier if it fills two by two pixels.
         spots = np.where(np.atleast_3d(shown), np.atleast_3d(self.values), low)
         spots = np.minimum(spots[1:], spots[:-1])
         return float(low), float(np.minimum(spots[:, 1:], spots[:, :-1]).max(initial=high))
@@ -65,17 +66,17 @@ class Raster:
 
 
 class SiteScale(Frozen):
-    """The scale that suits one site's images, or that the site has stated."""
+    """The scale fitted to one site's images, or stated in its twopfl.toml."""
 
     own: Scale
     stated: bool
 
     def under(self, common: Scale | None) -> Scale:
-        """Sites share a scale where they can, or a site's class mix would alter its look."""
+        """The scale to apply: the common one, so that brightness does not depend on class mix."""
         return self.own if self.stated or not common else common
 
     def misfit(self, common: Scale | None) -> str | None:
-        """Values far from the others' may be in other units, or may be of darker things."""
+        """A message if its range is far from the common one, as it may be in other units."""
         if 1 / _OTHER_UNITS < _width(self.own) / _width(self.under(common)) < _OTHER_UNITS:
             return None
         assert common
@@ -87,11 +88,11 @@ class SiteScale(Frozen):
 
 
 class ModelScales(Frozen):
-    """What a model carries, so that it scales new images as it did its training images."""
+    """Saved with a model, so that new images are scaled as its training images were."""
 
     shared: Scale | None = None
-    by_site: dict[str, Scale] = Field(default={})  # In its place, where sites differ.
-    stated: bool = False  # By a user, who may mean it to clip most values.
+    by_site: dict[str, Scale] = Field(default={})  # Replaces `shared` if the sites' scales differ.
+    stated: bool = False  # Stated by a user, who may intend it to clip most values.
     per_image: bool = False  # As in format 1.
 
     @classmethod
@@ -104,18 +105,18 @@ class ModelScales(Frozen):
 
 
 def common_scale(sites: Iterable[SiteScale | None]) -> Scale | None:
-    """It covers those that were not stated or, if all were, those."""
+    """The smallest scale that covers the fitted scales or, if there are none, the stated ones."""
     deep = list(filter(None, sites))
     scales = [site.own for site in deep if not site.stated] or [site.own for site in deep]
     return (min(s[0] for s in scales), max(s[1] for s in scales)) if scales else None
 
 
 def fit(extents: NDArray[np.float64]) -> Scale | None:
-    """From rows of each image's extent. It ends at whole bits, so that few files move it."""
+    """A scale for these (low, high) rows. It ends at powers of two, so it seldom changes."""
     if not len(extents := extents[~np.isnan(extents[:, 0])]):
         return None
-    low = np.quantile(extents[:, 0], _STRAY_IMAGES, method="lower")
-    high = np.quantile(extents[:, 1], 1 - _STRAY_IMAGES, method="higher")
+    low = np.quantile(extents[:, 0], _OUTLIER_IMAGES, method="lower")
+    high = np.quantile(extents[:, 1], 1 - _OUTLIER_IMAGES, method="higher")
     black, white = -_power_of_two(-low), _power_of_two(high)
     return black + 0.0, white - (white >= 256) if white or black else 1.0
 
@@ -144,7 +145,7 @@ def _width(scale: Scale) -> float:
 
 
 def _power_of_two(value: float) -> float:
-    """The next one up. A value that overshoots one by a hundredth does not double the scale."""
+    """Round up to a power of two. A value up to 1% above one rounds down to it."""
     return 2.0 ** math.ceil(math.log2(value / 1.01)) if value > 0 else 0.0
 
 

@@ -20,16 +20,19 @@ HEADER_ROWS = 100  # How far down the header may be.
 # What a spreadsheet would run as a formula, or turn into a date or another number.
 _NOT_TEXT = re.compile(r" *[-=+@\t\r\n]|(0\d+|\d{16,}|\d+([-/:eE]\d+)+|\d+(\.\d+){2,})$")
 Table = list[list[str]]
-Sign = Callable[[Sequence[str]], bool]
+RowTest = Callable[[Sequence[str]], bool]
 
 
-def read_tables(path: Path, *signs: Sign) -> list[Table]:
-    """One for each tab. The `signs` of a well-cut row, the surest first, show the separator."""
+def read_tables(path: Path, *tests: RowTest) -> list[Table]:
+    """One table for each tab.
+
+    A CSV's separator is the one under which most rows pass one of `tests`, tried in order.
+    """
     try:
         if path.suffix.lower() == ".xlsx":
             return _workbook(path)
         text = _text(path)
-        return [_json_lines(text) if path.suffix.lower() == ".jsonl" else _table(text, signs)]
+        return [_json_lines(text) if path.suffix.lower() == ".jsonl" else _table(text, tests)]
     except (TwopflError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook can make openpyxl raise anything.
@@ -44,23 +47,23 @@ def as_written(cell: str) -> str:
 def as_csv(
     header: Sequence[str], rows: Iterable[Sequence[str]], first_is_file: bool = True
 ) -> bytes:
-    """Every name stays text, and Excel knows the encoding."""
+    """Escapes names that a spreadsheet would convert, and adds a BOM for Excel if not ASCII."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([_defused(cell, "'") for cell in header])
+    writer.writerow([_escaped(cell, "'") for cell in header])
     for file, *cells in rows:
-        # ./ leaves a path as good as it was; for other text, spreadsheets know the apostrophe.
+        # ./ keeps a path valid. For other text, spreadsheets understand a leading apostrophe.
         writer.writerow(
             [
-                _defused(file, "./" if first_is_file else "'"),
-                *(_defused(cell, "'") for cell in cells),
+                _escaped(file, "./" if first_is_file else "'"),
+                *(_escaped(cell, "'") for cell in cells),
             ]
         )
     content = text.getvalue()
     return content.encode("ascii" if content.isascii() else "utf-8-sig", "surrogateescape")
 
 
-def _defused(cell: str, prefix: str) -> str:
+def _escaped(cell: str, prefix: str) -> str:
     return prefix + cell if _NOT_TEXT.match(cell) else cell
 
 
@@ -97,7 +100,7 @@ def _text(path: Path) -> str:
     fitting = from_bytes(path.read_bytes(), cp_isolation=encodings, threshold=9)
     # Bytes are hardly ever valid UTF-8 by accident, however odd the text looks.
     found = min(fitting, key=lambda one: "utf_8" not in one.could_be_from_charset, default=None)
-    # Nearly any bytes pass for Windows-1252, but its languages have no words of accents alone.
+    # Almost any bytes decode as Windows-1252. Three accented letters in a row suggest it is wrong.
     if found is None or (found.encoding == "cp1252" and re.search(r"[\xc0-\xff]{3}", str(found))):
         raise TwopflError("is in an unknown encoding. Save it as CSV UTF-8.")
     return str(found)
@@ -115,23 +118,23 @@ def _json_lines(text: str) -> Table:
     return [header, *([cell(record.get(key)) for key in header] for record in records)]
 
 
-def _table(text: str, signs: Sequence[Sign]) -> Table:
+def _table(text: str, tests: Sequence[RowTest]) -> Table:
     head = text[:100_000].replace('"', "").splitlines()[: 2 * HEADER_ROWS]
 
-    def lines_with(sign: Sign, separator: str | None) -> int:
-        return sum(len(row) > 1 and sign(row) for row in (line.split(separator) for line in head))
+    def lines_with(test: RowTest, separator: str | None) -> int:
+        return sum(len(row) > 1 and test(row) for row in (line.split(separator) for line in head))
 
     # A title, or a comma in a name, misleads csv.Sniffer.
-    for sign in signs:
-        if lines_with(sign, separator := max(",;\t|", key=partial(lines_with, sign))):
+    for test in tests:
+        if lines_with(test, separator := max(",;\t|", key=partial(lines_with, test))):
             break
     else:
-        if any(lines_with(sign, None) > len(head) / 3 for sign in signs):
+        if any(lines_with(test, None) > len(head) / 3 for test in tests):
             raise TwopflError("has spaces as its separator. Save it with commas or tabs.")
         return [
             [cell.strip('" ') for cell in re.split("[,;\t|]", row)] for row in text.splitlines()
         ]
-    # Spaces after a closing quote are the one looseness that `strict` would refuse.
+    # Remove spaces after a closing quote, which are harmless but which `strict` refuses.
     lines = io.StringIO(re.sub(rf'" +(?=[{separator}\r\n]|$)', '"', text), newline="")
     table: Table = []
     try:

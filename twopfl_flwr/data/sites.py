@@ -18,7 +18,7 @@ from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.holdout import NO_PATIENTS
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Labelled
 from twopfl_flwr.data.tree import SPLITS
-from twopfl_flwr.data.walk import is_litter
+from twopfl_flwr.data.walk import is_system_file
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import user_path
 from twopfl_flwr.names import distinct, identity
@@ -33,9 +33,9 @@ class Sites:
 def read_site(
     path: Path, settings: DatasetSettings, findings: Findings, source: Source | None = None
 ) -> Dataset:
-    """One folder or .npz by itself. It need have no labels."""
+    """Read one folder or .npz by itself. It may have no labels."""
     found = read_all({path: source or open_source(path)}, settings, findings, None)
-    return _in_common(found, settings, findings, None)[path]
+    return _harmonised(found, settings, findings, None)[path]
 
 
 def read_sites(
@@ -46,7 +46,7 @@ def read_sites(
     found = read_all(sources, settings, findings, test)
     if not settings.classes:
         _check_shared_classes(found, sources, findings)
-    found = _in_common(found, settings, findings, test)
+    found = _harmonised(found, settings, findings, test)
     first = next(iter(found.values()))
     server = found.pop(test) if test in found else _empty(first.classes, first.train.images.shape)
     if not found:
@@ -55,20 +55,20 @@ def read_sites(
     server, members = repeats.across_sites(server, list(found.values()))
     if had_test and not server.test:
         findings.refuse(_all_repeats(test))
-    if findings.all_well:
+    if findings.no_problems:
         check_learnable(members, list(sources.values()), settings.path)
     names = {path: name for name, path in paths.items()}
     return Sites(server, dict(zip(map(names.__getitem__, found), members, strict=True)))
 
 
 def read_server(settings: DatasetSettings) -> Dataset:
-    """In a deployment, all that the server knows is what the coordinator declares."""
+    """A deployed server's data: the declared classes and size, and a test set if it has one."""
     classes, side = settings.declared()
     if not settings.test:
         return _empty(classes, (side, side, 1))
     path, findings = user_path(settings.test), Findings()
     found = read_all({path: open_source(path)}, settings, findings, path)
-    return _in_common(found, settings, findings, path)[path]
+    return _harmonised(found, settings, findings, path)[path]
 
 
 def site_paths(settings: DatasetSettings) -> dict[str, Path]:
@@ -123,7 +123,7 @@ def _entries(settings: DatasetSettings) -> dict[str, Path]:
     if not settings.root or not settings.path.is_dir():
         fault = f"There is no folder {settings.root}" if settings.root else "The sites need a path"
         raise TwopflError(f"{fault}. Set dataset.root to a folder with a subfolder a site.")
-    entries = [path for path in settings.path.iterdir() if not is_litter(path.name)]
+    entries = [path for path in settings.path.iterdir() if not is_system_file(path.name)]
     for path in entries:
         if path.suffix[1:].lower() in sheets.SUFFIXES | decode.SUFFIXES or path.name == NAME:
             raise TwopflError(f"{path} belongs to no site. Move it into a site's folder, or away.")
@@ -137,10 +137,10 @@ def _entries(settings: DatasetSettings) -> dict[str, Path]:
     return dict(sorted(found))
 
 
-def _in_common(
+def _harmonised(
     found: dict[Path, Dataset], settings: DatasetSettings, findings: Findings, test: Path | None
 ) -> dict[Path, Dataset]:
-    """With the same classes and channels, and each ready to train on or, if `test`, to score."""
+    """Give all the same classes and channels, and prepare each for training or, `test`, scoring."""
     if not found:
         raise TwopflError("There is no image to train on.")
     own = [name for data in found.values() for name in data.classes]
@@ -157,7 +157,7 @@ def _in_common(
         data = renumber(data, classes).with_channels(channels)
         if path == test:
             data = _as_test_set(data, path)
-        elif not len(data.train) and findings.all_well:
+        elif not len(data.train) and findings.no_problems:
             findings.problems(path, ["It has no training images. Put some outside val and test."])
         ready[path] = repeats.prepared(data, settings.format_1)
         if data.test and not ready[path].test:
@@ -168,7 +168,7 @@ def _in_common(
 def _check_shared_classes(
     datasets: dict[Path, Dataset], sources: dict[Path, Source], findings: Findings
 ) -> None:
-    """Subfolders of patients, or names in another language, must not pass for new classes."""
+    """Refuse a site that shares no class: its folders may be patients, or in another language."""
     holders = Counter(identity(name) for dataset in datasets.values() for name in dataset.classes)
     labelled = {path: dataset.classes for path, dataset in datasets.items() if dataset.classes}
     for path, names in labelled.items():

@@ -24,14 +24,14 @@ def forget_data() -> None:
 
 
 def server_data(settings: DatasetSettings, search: bool) -> Dataset:
-    """All of it or, under dataset=sites, the part that is no site's."""
+    """The whole data set or, under dataset=sites, only the server's part."""
     if settings.source == "sites":
         return cached_sites(settings).server
     return cached_dataset(settings, search)
 
 
 def fingerprint(settings: DatasetSettings, search: bool) -> str:
-    """Of a simulation's data, as its result would record it."""
+    """The fingerprint of a simulation's data, as result.json records it."""
     members = cached_sites(settings).members if settings.source == "sites" else {}
     by_site = {name: data.fingerprint for name, data in members.items()}
     return repeats.joint_fingerprint(server_data(settings, search), by_site)
@@ -65,5 +65,5 @@ def for_simulation(dataset: Dataset, source: Source, settings: DatasetSettings) 
                 f"five images of a class, from two patients or more. {NO_PATIENTS}"
             )
         dataset = repeats.without_repeats(replace(dataset, train=train, test=test))
-    # An array is dealt in the order of its rows, as a public data set is.
+    # An array is partitioned in row order, as a public data set is.
     return dataset if dataset.folder else replace(dataset, train=replace(dataset.train, keys=None))

@@ -1,4 +1,4 @@
-"""TIFF files that are more than 8-bit pictures."""
+"""Reads grey and RGB TIFF files of 8 bits or more."""
 
 from typing import BinaryIO
 
@@ -21,7 +21,7 @@ def read(stream: BinaryIO) -> tuple[Raster | None, int]:
         channels = _CHANNELS.get(PHOTOMETRIC(page.photometric))
         if not channels or page.bitspersample < 8:
             return None, 1
-        # Stains are often saved as RGBA, as that is what four channels are taken for.
+        # Four stain channels are often saved as RGBA, so the fourth must look like alpha.
         stains = ValueError(f"{page.samplesperpixel} channels, where grey or RGB is needed")
         if page.samplesperpixel > channels + 1:
             raise stains

@@ -1,7 +1,7 @@
-"""What the names of folders and files say: each image's split and class.
+"""Infers each image's split and class from the names of folders and files.
 
-One level of folders gives the classes. A layout that could mean something else is not guessed at,
-but stops with the settings that would settle it.
+One level of folders gives the classes. An ambiguous layout is not guessed at: it is reported, with
+the settings that would resolve it.
 """
 
 import re
@@ -20,7 +20,7 @@ SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _NO_LABEL = {"unlabelled", "unlabeled", "nolabel", "nolabels"}
-# As in test_set, or a folder called images.
+# Words that say nothing about the class, as in test_set or a folder called images.
 _FILLER = {"set", "data", "dataset", "images", "img", "imgs", "dicom"}
 _PATIENT = re.compile(r"(patient|subject|participant|case)(id)?\d|(pat|pt|sub)\d\d|p\d{3}")
 _BATCH = re.compile(
@@ -31,7 +31,7 @@ _NAME_THEN_NUMBER = "^([^0-9]+?)[-_. (]*[0-9]"
 
 
 @dataclass(frozen=True)
-class Place:
+class FolderInfo:
     """What a folder's path says of the images in it."""
 
     split: str | None
@@ -60,7 +60,7 @@ class Tree:
         self._in_several_splits = {
             rest for rest, s in self._split_words.items() if rest and len(s) > 1
         }
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, FolderInfo] = {}
 
     def split(self, file: str) -> str | None:
         stated = (split for split, files in self._declared.splits.items() if files.match_file(file))
@@ -80,7 +80,7 @@ class Tree:
         return split if is_split else None
 
     def ambiguity(self, files: Sequence[str]) -> Ambiguity | None:
-        """The first doubt about the classes of these images, which no sheet speaks for."""
+        """The first ambiguity in the classes of these images, which no sheet covers."""
         if self._declared.class_folder is not None or self._declared.class_pattern:
             return None
         files = [file for file in files if not self._is_stated_unlabelled(file)]
@@ -97,12 +97,12 @@ class Tree:
     def _is_stated_unlabelled(self, file: str) -> bool:
         return bool(self._declared.unlabelled) and self._declared.without_label.match_file(file)
 
-    def _place(self, file: str) -> Place:
+    def _place(self, file: str) -> FolderInfo:
         if (folder := file.rpartition("/")[0]) not in self._places:
             self._places[folder] = self._read(folder)
         return self._places[folder]
 
-    def _read(self, folder: str) -> Place:
+    def _read(self, folder: str) -> FolderInfo:
         parts = dict(enumerate(folder.split("/") if folder else [], 1))
         stated = self._declared.class_folder
         splits = {d: s for d, name in parts.items() if d != stated and (s := self.split_of(name))}
@@ -113,7 +113,9 @@ class Tree:
             # In train/train, the second is a class of vehicle.
             if len(splits) > 1 and identity(parts[len(parts)]) in SPLITS:
                 del splits[len(parts)]
-            levels = {d: name for d, name in parts.items() if _rest(name) and d not in splits}
+            levels = {
+                d: name for d, name in parts.items() if _without_fillers(name) and d not in splits
+            }
             # What lies in a patient's folder is that patient's studies and series.
             ends = [d for d, name in levels.items() if self._is_patient(name, folder)]
             end = min([*ends, self._declared.patient_folder or len(parts) + 1])
@@ -124,10 +126,10 @@ class Tree:
                 levels = {at: rest} if rest in self._in_several_splits else {}
         if any(map(means_no_label, parts.values())):
             levels = {}
-        return Place(splits.get(at), levels, 0 < at <= min(levels, default=0))
+        return FolderInfo(splits.get(at), levels, 0 < at <= min(levels, default=0))
 
     def _is_patient(self, name: str, folder: str) -> bool:
-        """Several files are asked, as one's PatientID may happen to be its class's number."""
+        """Whether `name` is the PatientID of three sampled files. One could match by chance."""
         files = self._contents[folder]
         patients = (identity(self._patient_of(files[at])) for at in {0, len(files) // 2, -1})
         return all(p == identity(name) or (p[2:] and p in words(name)) for p in patients)
@@ -140,7 +142,7 @@ def name_part(pattern: re.Pattern[str], file: str) -> str:
 
 @lru_cache(4096)
 def means_no_label(name: str) -> bool:
-    return _rest(name) in _NO_LABEL
+    return _without_fillers(name) in _NO_LABEL
 
 
 def split_in(name: str) -> str | None:
@@ -148,7 +150,7 @@ def split_in(name: str) -> str | None:
 
 
 def is_filler(name: str) -> bool:
-    return not _rest(name)
+    return not _without_fillers(name)
 
 
 def classes_in_names(files: Sequence[str]) -> Ambiguity | None:
@@ -167,7 +169,7 @@ def classes_in_names(files: Sequence[str]) -> Ambiguity | None:
     )
 
 
-def _several_levels(labelled: Mapping[str, Place]) -> Ambiguity | None:
+def _several_levels(labelled: Mapping[str, FolderInfo]) -> Ambiguity | None:
     places = labelled.values()
     inner: dict[str, set[str]] = defaultdict(set)
     for place in places:
@@ -184,7 +186,9 @@ def _several_levels(labelled: Mapping[str, Place]) -> Ambiguity | None:
     # Classes recur in every batch or site, while the folders within a class do not.
     recurring = [depth for depth in likely if len(by_depth[depth]) > len(names[depth])]
     level = next(iter(recurring + likely), 0)
-    patients = [d for d in names if all(_PATIENT.match(_rest(name)) for name in names[d])]
+    patients = [
+        d for d in names if all(_PATIENT.match(_without_fillers(name)) for name in names[d])
+    ]
     # Beside a train/, another folder of classes is held out, whatever it is called.
     trained = any(place.split == "train" for place in places) and level > 1
     others = (f for f, place in labelled.items() if not place.split and level in place.levels)
@@ -199,7 +203,7 @@ def _several_levels(labelled: Mapping[str, Place]) -> Ambiguity | None:
     )
 
 
-def _batches(labelled: Mapping[str, Place]) -> Ambiguity | None:
+def _batches(labelled: Mapping[str, FolderInfo]) -> Ambiguity | None:
     if not (odd := {f: place for f, place in labelled.items() if _is_batch(place.label)}):
         return None
     names, depth = distinct(p.label for p in odd.values()), min(next(iter(odd.values())).levels)
@@ -208,11 +212,11 @@ def _batches(labelled: Mapping[str, Place]) -> Ambiguity | None:
     if len(odd) < len(labelled):
         patterns = (re.sub(r"\d+", "[0-9]*", f"{literal(p.label)[1:]}/") for p in odd.values())
         return Ambiguity(cause, unlabelled=list(dict.fromkeys(patterns)))
-    patients = {"patient_folder": depth} if _PATIENT.match(_rest(names[0])) else {}
+    patients = {"patient_folder": depth} if _PATIENT.match(_without_fillers(names[0])) else {}
     return Ambiguity(cause, class_folder=0, **patients)
 
 
-def _beside_splits(places: Mapping[str, Place]) -> Ambiguity | None:
+def _beside_splits(places: Mapping[str, FolderInfo]) -> Ambiguity | None:
     inside = {identity(place.label) for place in places.values() if place.inside_split}
     outside = {f: place for f, place in places.items() if place.levels and not place.inside_split}
     if inside and (strays := [f for f, p in outside.items() if identity(p.label) not in inside]):
@@ -233,14 +237,17 @@ def _beside_splits(places: Mapping[str, Place]) -> Ambiguity | None:
     )
 
 
-def _rest(name: str) -> str:
-    """Its words, joined, without the fillers."""
+def _without_fillers(name: str) -> str:
+    """The name's words, joined, without those in _FILLER."""
     found = words(name)
     return "".join(word for word in found if word not in _FILLER) if found else name
 
 
 def _split_and_rest(name: str) -> tuple[str | None, str]:
-    """Words also end at a number or a capital, as in train2017 and trainLabels."""
+    """The split that a name holds, if any, and its other words.
+
+    Words also end at a number or a capital, as in train2017 and trainLabels.
+    """
     found = words(re.sub(r"\d+|(?<=[a-z])(?=[A-Z])", " ", name))
     splits = {SPLITS[word] for word in found if word in SPLITS}
     rest = "_".join(word for word in found if word not in _FILLER and word not in SPLITS)
@@ -252,8 +259,8 @@ def _is_under_no_label(file: str) -> bool:
 
 
 def _is_batch(name: str) -> bool:
-    """A number alone is a class, unlike a date, a magnification or images_01."""
-    rest = _rest(name)
+    """Whether it names a batch or patient, like a date, 40x or images_01. A number is a class."""
+    rest = _without_fillers(name)
     if rest[:1].isdecimal():
         return bool(re.match(r"\d{4}-\d\d-\d\d|\d+[xX]$", name)) or words(name)[0] in _FILLER
     return bool(_BATCH.match(rest) or _PATIENT.match(rest))

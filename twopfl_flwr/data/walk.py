@@ -11,7 +11,7 @@ from twopfl_flwr.data.limits import MAX_FILES
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CONFIG, ROUNDS, SUGGESTIONS
 
-_LITTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir", "$recycle.bin"}
+_SYSTEM_FILES = {"__macosx", "@eadir", "thumbs.db", "desktop.ini", "dicomdir", "$recycle.bin"}
 _UNSUPPORTED = {"heic", "heif", "jp2", "jxl", "nii", "nrrd", "svs", "ppm", "pgm", "dng"}
 
 
@@ -26,8 +26,8 @@ class Found:
     problems: list[str] = field(default_factory=list)
 
 
-def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER
+def is_system_file(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _SYSTEM_FILES
 
 
 def walk(root: Path) -> Found:
@@ -42,7 +42,7 @@ def walk(root: Path) -> Found:
 
 def _visit(folder: str, prefix: str, found: Found, above: tuple[str, ...]) -> None:
     if (real := os.path.realpath(folder)) in above:
-        return  # A link back up.
+        return  # A symbolic link to a parent folder.
     try:
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan}
@@ -50,11 +50,11 @@ def _visit(folder: str, prefix: str, found: Found, above: tuple[str, ...]) -> No
         found.problems.append(f"{prefix or folder} cannot be opened ({error.strerror}).")
         return
     if prefix and entries.keys() >= {CONFIG, ROUNDS}:
-        return  # A run's figures and guesses are not data.
+        return  # A run's folder: its figures and predictions are not data.
     for name in sorted(entries):
         entry, path = entries[name], prefix + name
         if (
-            is_litter(name)
+            is_system_file(name)
             or name == SUGGESTIONS
             or path == NAME
             or _is_ignored(path, entry, found)

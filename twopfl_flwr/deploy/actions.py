@@ -8,7 +8,7 @@ from contextlib import suppress
 from twopfl_flwr.deploy.control import Unreachable
 from twopfl_flwr.deploy.fleet import unreachable
 from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
-from twopfl_flwr.deploy.processes import alone_in, is_running
+from twopfl_flwr.deploy.processes import is_running, locked
 from twopfl_flwr.deploy.server import commands, reach, register, serve
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores, free_port, require_posix
@@ -65,7 +65,7 @@ def server(arguments: Namespace) -> None:
         return
     address = folder.address()
     folder.secure()
-    with alone_in(folder.state):
+    with locked(folder.state):
         superlink, nginx = commands(folder, listen, folder.port() or free_port())
     register_sites = shlex.join(
         ["twopfl", "deploy", "init", str(folder.path), "--address", str(address)]
@@ -77,22 +77,22 @@ def server(arguments: Namespace) -> None:
 def site(arguments: Namespace) -> None:
     require_posix("A site")
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import Offer, node_commands, take_part, try_device
+    from twopfl_flwr.deploy.site import SiteOptions, node_commands, run_site, try_device
 
     folder = SiteFolder(arguments.folder)
     folder.invitation()
-    offer = Offer(
+    options = SiteOptions(
         arguments.data, arguments.partition, arguments.device, arguments.threads or cores()
     )
     if arguments.print:
-        print(*node_commands(folder, offer), sep="\n")
+        print(*node_commands(folder, options), sep="\n")
         return
-    # Now, the person who can put the machine or the data right is still watching.
-    if offer.device != "cpu":
-        try_device(offer.device)
-    if not offer.partition:
-        log.info("%s", overview(offer.data))
-    take_part(folder, offer)
+    # Checked at start-up, while someone is there to fix the machine or the data.
+    if options.device != "cpu":
+        try_device(options.device)
+    if not options.partition:
+        log.info("%s", overview(options.data))
+    run_site(folder, options)
 
 
 def status(arguments: Namespace) -> None:
@@ -131,7 +131,10 @@ def _invite(folder: ServerFolder, name: str, public: bytes | None) -> None:
 
 
 def _update_server(folder: ServerFolder) -> bool:
-    """Whether it was reached. One that is down reads the sites when it starts."""
+    """Register the sites with a running server, and return whether it answered.
+
+    A server that is down reads them when it starts.
+    """
     if folder.port():
         with suppress(Unreachable), reach(folder) as control:
             register(folder, control)

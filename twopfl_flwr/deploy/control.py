@@ -70,7 +70,7 @@ class Control(ControlClient):
 
 @contextmanager
 def connect(port: int, authority: Path | None) -> Iterator[Control]:
-    """Always on loopback: Flower does not authenticate these calls."""
+    """Connects on loopback only, because Flower does not authenticate control calls."""
     os.environ.update(loopback_without_proxy())
     certificate = authority.read_bytes() if authority else None
     try:

@@ -22,7 +22,7 @@ class Certificates:
 
 
 def certificates(host: str) -> Certificates:
-    """The authority's key signs once and is thrown away, so nobody can ever steal it."""
+    """The CA's private key is discarded after signing, so that it cannot be stolen."""
     authority_key, key = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer, now = _name("twopfl authority"), datetime.now(UTC)
 
@@ -62,7 +62,7 @@ def certificates(host: str) -> Certificates:
 
 
 def key_pair() -> tuple[bytes, bytes]:
-    """Private and public, in the OpenSSH format that Flower reads."""
+    """A private and a public key, in the OpenSSH format that Flower reads."""
     key = ec.generate_private_key(ec.SECP384R1())
     private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, serialization.NoEncryption())
     return private, key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n"

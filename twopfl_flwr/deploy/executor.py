@@ -1,10 +1,10 @@
-"""Answers a site's messages in place of `flower-superexec`.
+"""Runs the ClientApp on a site's messages, in place of `flower-superexec`.
 
-That starts Python afresh for each message, and importing PyTorch then takes longer than a round's
-training. This imports it once, and forks a worker for each message.
+Flower's executor starts a new Python for each message, and importing PyTorch takes longer than a
+round's training. This one imports it once, and forks a worker for each message.
 
-A SuperNode hears nothing from the server until it has a reply to send. So the executor itself asks
-whether the job still runs, and replies for a worker that was stopped or killed.
+A SuperNode is not told when a job ends. So this executor asks the server, and sends an error reply
+for a worker that was stopped or killed.
 """
 
 import importlib
@@ -32,7 +32,7 @@ _CHECK_SECONDS = 2
 
 def serve(address: str, folder: SiteFolder) -> None:
     show_log()
-    importlib.import_module("twopfl_flwr.client.handlers")  # For the libraries that it imports.
+    importlib.import_module("twopfl_flwr.client.handlers")  # Preloads PyTorch for the workers.
     node = RuntimeClient(address)
     while True:
         with suppress(httpx.ConnectError):  # The node has not started yet.

@@ -15,7 +15,7 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.flower_internals import refuses_run
 
 _TIMEOUT_SECONDS = 10
-# Flower refuses a clock 5 s fast or 305 s slow. These allow for a server's time in whole seconds.
+# Flower refuses a clock 5 s fast or 305 s slow. The margin is for the Date header's whole seconds.
 _FAST_SECONDS, _SLOW_SECONDS = 3.5, 303.5
 
 
@@ -41,13 +41,13 @@ def unreachable(folder: SiteFolder) -> str | None:
 
 
 def check_clock(folder: SiteFolder) -> None:
-    """Flower refuses a wrong clock with the same words as a wrong key."""
+    """Raise if the clock is wrong, since Flower's own error is the same as for a wrong key."""
     before = time.time()
     try:
         theirs = parsedate_to_datetime(_get(folder).headers["date"]).timestamp()
     except (httpx.TransportError, KeyError, ValueError):
         return
-    # The least that each can be, however long the call took.
+    # Lower bounds, which hold however long the request took.
     ahead, behind = before - (theirs + 1), theirs - time.time()
     if ahead > _FAST_SECONDS or behind > _SLOW_SECONDS:
         seconds, side = (ahead, "ahead of") if ahead > 0 else (behind, "behind")
@@ -63,19 +63,19 @@ def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
     key = load_ssh_private_key(folder.key.read_bytes(), None)
     assert isinstance(key, EllipticCurvePrivateKey)  # The SuperNode started with it.
     try:
-        return refuses_run(_url(folder), _trust(folder), key, node, run, _TIMEOUT_SECONDS)
+        return refuses_run(_url(folder), _tls_context(folder), key, node, run, _TIMEOUT_SECONDS)
     except httpx.TransportError:
         return False
 
 
 def _get(folder: SiteFolder) -> httpx.Response:
     os.environ.update(loopback_without_proxy())
-    return httpx.get(_url(folder), verify=_trust(folder), timeout=_TIMEOUT_SECONDS)
+    return httpx.get(_url(folder), verify=_tls_context(folder), timeout=_TIMEOUT_SECONDS)
 
 
 def _url(folder: SiteFolder) -> str:
     return f"https://{folder.invitation().server}"
 
 
-def _trust(folder: SiteFolder) -> ssl.SSLContext:
+def _tls_context(folder: SiteFolder) -> ssl.SSLContext:
     return ssl.create_default_context(cafile=folder.authority)

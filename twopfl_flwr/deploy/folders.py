@@ -1,4 +1,4 @@
-"""The coordinator's folder and a site's: what each holds, and who may read it."""
+"""The files in the coordinator's folder and in a site's, and their permissions."""
 
 import json
 import re
@@ -62,7 +62,7 @@ class _Folder:
         return self.path / "state"
 
     def secure(self) -> None:
-        """Close the folder to other users and to git. A copy may have lost either."""
+        """Hide the folder from other users and from git. Copying it may have undone either."""
         with explained(self.path):
             self.state.mkdir(parents=True, exist_ok=True)
             self.path.chmod(0o700)
@@ -75,7 +75,7 @@ class _Folder:
             append(ignore, b"\n*.key\n/state/\n/runs/\n")
 
     def _check_unused(self, *own: str) -> None:
-        """Or we would take over somebody's permissions and .gitignore."""
+        """Refuse a folder with other files, as `secure` changes its permissions and .gitignore."""
         ours = {"state", ".gitignore", "ca.crt", *own}
         if self.path.is_file() or (
             self.path.exists() and {entry.name for entry in self.path.iterdir()} - ours
@@ -98,7 +98,7 @@ class SiteFolder(_Folder):
 
     @property
     def connected(self) -> Path:
-        """There while the server lets the site in."""
+        """A marker file that exists while the site is connected."""
         return self.state / "connected"
 
     @property
@@ -106,7 +106,7 @@ class SiteFolder(_Folder):
         return self._invitation.exists()
 
     def make_key(self) -> bytes:
-        """Returns the public half. A key that is already there stays."""
+        """Returns the public key. An existing key pair is kept."""
         if not (self.key.exists() and self.public_key.exists()):
             if not self.is_site:
                 self._check_unused(self.public_key.name)
@@ -185,7 +185,7 @@ class ServerFolder(_Folder):
         return {name: key for name, key in keys.items() if key}
 
     def add(self, name: str, public: bytes | None) -> SiteFolder:
-        """Returns the invitation. Without the site's own `public` key, a private one is in it."""
+        """Returns the invitation. Without a `public` key, a key pair is made and put in it."""
         invitation, sites = Invitation(name=name, server=self.address()), self.sites()
         if not re.fullmatch(r"\w[\w.-]{0,59}", name):
             raise TwopflError(f"A site cannot be called {name!r}. Use letters, digits, - _ and .")
@@ -217,7 +217,7 @@ class ServerFolder(_Folder):
         with explained(revoked):
             revoked.parent.mkdir(exist_ok=True)
             (self.path / "sites" / f"{name}.pub").replace(revoked)
-        # Or adding the name again would bring the revoked key back.
+        # Otherwise, adding the name again would reuse the revoked key.
         site = self.invitation_of(name)
         for path in (site.key, site.public_key):
             path.unlink(missing_ok=True)
@@ -226,11 +226,11 @@ class ServerFolder(_Folder):
         return SiteFolder(self.path / "invitations" / name)
 
     def port(self) -> int | None:
-        """The SuperLink's, on loopback, when it last started."""
+        """The loopback port on which the SuperLink last started."""
         path = self.state / "port"
         return int(path.read_text()) if path.exists() else None
 
-    def note_port(self, port: int) -> None:
+    def save_port(self, port: int) -> None:
         write_whole(self.state / "port", str(port).encode())
 
     def nodes(self) -> dict[int, str]:
@@ -238,5 +238,5 @@ class ServerFolder(_Folder):
         names = json.loads((self.state / "nodes.json").read_bytes())
         return {int(node): name for node, name in names.items()}
 
-    def note_nodes(self, names: dict[int, str]) -> None:
+    def save_nodes(self, names: dict[int, str]) -> None:
         write_whole(self.state / "nodes.json", json.dumps(names).encode())

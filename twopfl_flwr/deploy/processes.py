@@ -32,7 +32,7 @@ class Command:
 
 
 def flower(program: str, home: Path, *arguments: object, **variables: str) -> Command:
-    """One of Flower's programs, which keeps to its own home and makes no calls to Flower's."""
+    """The command for a Flower program, with a private FLWR_HOME and no telemetry."""
     environment = {
         "FLWR_HOME": str(home),
         "FLWR_TELEMETRY_ENABLED": "0",
@@ -46,14 +46,14 @@ def flower(program: str, home: Path, *arguments: object, **variables: str) -> Co
 
 
 def loopback_without_proxy() -> dict[str, str]:
-    """With a web proxy set, as in many hospitals, httpx would send loopback calls there too."""
+    """Variables that keep loopback calls away from a web proxy, which many hospitals set."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     hosts = ",".join(dict.fromkeys(filter(None, [*listed.split(","), "127.0.0.1", "localhost"])))
     return {"no_proxy": hosts, "NO_PROXY": hosts}
 
 
 def open_log(path: Path) -> IO[str]:
-    """The last one is kept, since a restart may follow a crash at once."""
+    """Keeps the previous log, so that an automatic restart does not erase a crash's."""
     with explained(path):
         if path.exists():
             path.replace(path.with_suffix(".previous.log"))
@@ -64,7 +64,7 @@ def open_log(path: Path) -> IO[str]:
 def running(
     command: Command, output: IO[Any] | int | None = None, stop: signal.Signals = signal.SIGTERM
 ) -> Iterator[subprocess.Popen[str]]:
-    """In a process group of its own, all of which is ended on the way out."""
+    """Run the command in its own process group, and kill the whole group on exit."""
     process = subprocess.Popen(
         command.words,
         env=os.environ | {"PYTHONUNBUFFERED": "1"} | command.environment,
@@ -90,7 +90,7 @@ def running(
 
 
 @contextmanager
-def alone_in(state: Path) -> Iterator[None]:
+def locked(state: Path) -> Iterator[None]:
     try:
         lock = FileLock(state / "lock", blocking=False).acquire()
     except Timeout as error:
@@ -101,7 +101,7 @@ def alone_in(state: Path) -> Iterator[None]:
 
 def is_running(state: Path) -> bool:
     try:
-        with alone_in(state):
+        with locked(state):
             return False
     except TwopflError:
         return True

@@ -14,7 +14,7 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.flower_internals import FLEET_CALLS, FLEET_PATH
 from twopfl_flwr.storage import write_whole
 
-# Relative paths start at this file's folder, so no user's text gets into it.
+# nginx resolves relative paths from this file's folder, so no user's path needs escaping.
 _CONFIG = """\
 daemon off;
 pid nginx.pid;
@@ -40,7 +40,7 @@ http {{
         ssl_certificate_key ../server.key;
         ssl_protocols TLSv1.2 TLSv1.3;
         client_max_body_size 64m;  # Flower cuts weights into smaller pieces.
-        # The address is built afresh from the match, so no other path can be smuggled through.
+        # The upstream URL is rebuilt from the match, so that no other path can get through.
         location ~ ^{fleet}/({calls})$ {{
             limit_except POST {{ deny all; }}
             proxy_pass https://superlink{fleet}/$1;
@@ -60,7 +60,7 @@ def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Co
     if not (nginx := shutil.which("nginx", path=search)):
         raise TwopflError("The server needs nginx. Install it, as with `apt install nginx-light`.")
     port = folder.address().port
-    hosts = [f"[{listen}]" if ":" in listen else listen] if listen else _everywhere(folder)
+    hosts = [f"[{listen}]" if ":" in listen else listen] if listen else _all_interfaces(folder)
     lines = " ".join(f"listen {host}:{port} ssl;" for host in hosts)
     config = folder.state / "nginx.conf"
     text = _CONFIG.format(
@@ -70,7 +70,7 @@ def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Co
     return Command([nginx, "-p", str(folder.state), "-c", str(config)])
 
 
-def _everywhere(folder: ServerFolder) -> list[str]:
+def _all_interfaces(folder: ServerFolder) -> list[str]:
     host = folder.address().host
     if host in ("localhost", "127.0.0.1"):
         return ["127.0.0.1"]

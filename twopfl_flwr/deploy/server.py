@@ -12,7 +12,7 @@ from filelock import FileLock
 from twopfl_flwr.deploy import proxy
 from twopfl_flwr.deploy.control import Control, Unreachable, connect
 from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
-from twopfl_flwr.deploy.processes import Command, alone_in, flower, is_running, open_log, running
+from twopfl_flwr.deploy.processes import Command, flower, is_running, locked, open_log, running
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
@@ -21,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Command, Command]:
-    """The SuperLink keeps its state in memory, so that a restart leaves no half-run job behind."""
+    """The commands for the SuperLink and nginx.
+
+    The SuperLink keeps its state in memory, so that a restart leaves no unfinished job behind.
+    """
     superlink = flower(
         "flower-superlink",
         folder.state / "flower",
@@ -33,8 +36,8 @@ def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Comma
         **{FOLDER_VARIABLE: str(folder.path)},
     )
     nginx = proxy.command(folder, listen, port)
-    folder.note_port(port)
-    # With FLWR_HOME set to the folder above, `flwr` itself reaches this server.
+    folder.save_port(port)
+    # Lets the `flwr` command reach this server, if FLWR_HOME is set to state/flower.
     connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(folder.authority)}
     config = {"superlink": {"default": "twopfl", "twopfl": connection}}
     write_whole(folder.state / "flower/config.toml", tomli_w.dumps(config).encode())
@@ -42,18 +45,18 @@ def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Comma
 
 
 def serve(folder: ServerFolder, listen: str | None) -> None:
-    """Until interrupted, or until one of the two programs fails."""
+    """Run until interrupted, or until the SuperLink or nginx fails."""
     address = folder.address()
     folder.secure()
     path = folder.state / "server.log"
-    with alone_in(folder.state), open_log(path) as output:
+    with locked(folder.state), open_log(path) as output:
         superlink_command, nginx_command = commands(folder, listen, free_port())
-        # It has nothing to save, and on SIGTERM it would stay for as long as a job is followed.
+        # SIGKILL, as it has no state to save and outlasts SIGTERM while it streams a job's log.
         with running(superlink_command, output, signal.SIGKILL) as superlink:
             with _connect(folder) as control:
                 control.await_start(superlink, path)
                 register(folder, control)
-            # Only now, as a site that came before it was registered would be turned away.
+            # nginx starts after registration, or a site that connects early would be refused.
             with running(nginx_command, output) as nginx:
                 while nginx.poll() is None and not _has_pid(folder, nginx.pid):
                     time.sleep(0.05)
@@ -74,7 +77,7 @@ def serve(folder: ServerFolder, listen: str | None) -> None:
 
 def register(folder: ServerFolder, control: Control) -> None:
     with FileLock(folder.state / "register.lock"):
-        folder.note_nodes(control.register_only(folder.sites()))
+        folder.save_nodes(control.register_only(folder.sites()))
 
 
 @contextmanager
@@ -99,6 +102,6 @@ def _connect(folder: ServerFolder) -> AbstractContextManager[Control]:
 
 
 def _has_pid(folder: ServerFolder, pid: int) -> bool:
-    """nginx writes it once it is listening."""
+    """nginx writes its pid file once it is listening."""
     path = folder.state / "nginx.pid"
     return path.exists() and path.read_text().strip() == str(pid)

@@ -18,7 +18,7 @@ import tomli_w
 from twopfl_flwr.data.cache import CACHE_VARIABLE
 from twopfl_flwr.deploy.fleet import check_clock, unreachable
 from twopfl_flwr.deploy.folders import SiteFolder
-from twopfl_flwr.deploy.processes import Command, alone_in, flower, open_log, running
+from twopfl_flwr.deploy.processes import Command, flower, locked, open_log, running
 from twopfl_flwr.errors import DeviceError, TwopflError
 from twopfl_flwr.flower_internals import is_flower_log, reports_connection
 from twopfl_flwr.host import free_port
@@ -26,13 +26,13 @@ from twopfl_flwr.storage import write_whole
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 2
-# Flower counts a node that died as online for a minute, and turns away its successor until then.
+# Flower counts a dead node as online for a minute, and refuses its restart until then.
 _REFUSED_SECONDS = 75
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What a site brings. All of it goes into its node config, which the server cannot change."""
+class SiteOptions:
+    """These go into the SuperNode's node config, which the server cannot change."""
 
     data: Path
     partition: tuple[int, int] | None
@@ -40,19 +40,19 @@ class Offer:
     threads: int
 
 
-def node_commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
-    """The SuperNode, and the executor that runs what it receives."""
+def node_commands(folder: SiteFolder, options: SiteOptions) -> tuple[Command, Command]:
+    """The commands for the SuperNode, and for the executor that runs its messages."""
     invitation = folder.invitation()
     folder.secure()
     config: dict[str, str | int] = {
         "name": invitation.name,
-        "data": str(offer.data),
+        "data": str(options.data),
         "results": str(folder.path / "runs"),
-        "device": offer.device,
-        "threads": offer.threads,
+        "device": options.device,
+        "threads": options.threads,
     }
-    if offer.partition:
-        config["partition-id"], config["num-partitions"] = offer.partition
+    if options.partition:
+        config["partition-id"], config["num-partitions"] = options.partition
     write_whole(path := folder.state / "node.toml", tomli_w.dumps(config).encode())
     home, port = folder.state / "flower", free_port()
     node = flower(
@@ -73,7 +73,7 @@ def node_commands(folder: SiteFolder, offer: Offer) -> tuple[Command, Command]:
 
 def try_device(device: str) -> None:
     """Say which device will train, or fail if the one asked for cannot."""
-    # In a process of its own, or this one would hold PyTorch and GPU memory for good.
+    # In a child process, so that this long-lived one holds neither PyTorch nor GPU memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         try:
             log.info("This site trains on %s", pool.submit(_describe, device).result())
@@ -90,18 +90,18 @@ def _describe(device: str) -> str:
     return describe(select_devices(device))
 
 
-def take_part(folder: SiteFolder, offer: Offer) -> None:
-    """Until interrupted, or until the server has refused this site for good."""
+def run_site(folder: SiteFolder, options: SiteOptions) -> None:
+    """Keep the SuperNode running until interrupted, or until the server keeps refusing it."""
     invitation = folder.invitation()
     folder.secure()
     refused_since, path = None, folder.state / "site.log"
-    with alone_in(folder.state), open_log(path) as own_log:
+    with locked(folder.state), open_log(path) as own_log:
         log.info("Site %s. Flower's log: %s", invitation.name, path)
         while True:
             if _await_server(folder):
                 refused_since = None
             folder.connected.unlink(missing_ok=True)
-            if _run_node(*node_commands(folder, offer), own_log, folder.connected):
+            if _run_node(*node_commands(folder, options), own_log, folder.connected):
                 refused_since = None
                 log.info("The connection has ended; connecting again")
             else:
@@ -118,19 +118,22 @@ def take_part(folder: SiteFolder, offer: Offer) -> None:
 
 
 def _await_server(folder: SiteFolder) -> bool:
-    """Whether it had to wait."""
-    told = None
+    """Wait until the server answers, and return whether any wait was needed."""
+    last_reason = None
     while reason := unreachable(folder):
-        if reason != told:
-            log.info("Waiting for the server: %s", told := reason)
+        if reason != last_reason:
+            log.info("Waiting for the server: %s", last_reason := reason)
         time.sleep(_RETRY_SECONDS)
-    return told is not None
+    return last_reason is not None
 
 
 def _run_node(
-    node_command: Command, executor_command: Command, own_log: IO[str], mark: Path
+    node_command: Command, executor_command: Command, own_log: IO[str], marker: Path
 ) -> bool:
-    """Whether the server let it in. Our own lines are shown; Flower's go to the log alone."""
+    """Run the SuperNode and executor until one exits, and return whether the node connected.
+
+    All their output goes to the log file. The app's own lines are also shown.
+    """
 
     def relay(lines: Iterable[str], show: bool) -> None:
         for line in lines:
@@ -148,12 +151,12 @@ def _run_node(
                 break
         else:
             return False
-        write_whole(mark, b"")
+        write_whole(marker, b"")
         log.info("Connected, and waiting for a job")
         with running(executor_command, subprocess.PIPE) as executor:
             for source in ((lines, False), (executor.stdout, True)):
                 threading.Thread(target=relay, args=source, daemon=True).start()
             while node.poll() is None and executor.poll() is None:
                 time.sleep(0.2)
-    mark.unlink()
+    marker.unlink()
     return True

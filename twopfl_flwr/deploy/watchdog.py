@@ -1,7 +1,7 @@
-"""Ends a deployment's ServerApp with its job.
+"""Ends a deployment's ServerApp process when its job ends.
 
-Flower detaches that process, and leaves it retrying for a minute after the SuperLink has died. All
-that time it would hold the run's folder, out of reach of `twopfl deploy stop`.
+Flower detaches that process, and leaves it retrying for a minute after the SuperLink has died.
+Meanwhile it would keep the run's folder locked, and `twopfl deploy stop` could not reach it.
 """
 
 import os

@@ -14,7 +14,7 @@ _PACKAGE = "twopfl_flwr"
 
 
 class Worker:
-    """It talks to its parent alone, so it can die at any moment and leave no half-sent reply."""
+    """A forked process. Only its parent talks to the node, so a crash sends no partial reply."""
 
     def __init__(self, task: ClientTask) -> None:
         forking = multiprocessing.get_context("fork")
@@ -48,7 +48,7 @@ class Worker:
 
 def _work(task: ClientTask, pipe: Connection) -> None:
     stop_with_parent(signal.SIGKILL)
-    # The job brings the coordinator's version of the package, so that all sites run the same.
+    # Import the coordinator's version of the package from the bundle, so that all sites run one.
     for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
         del sys.modules[name]
     reply = run_client_app(task)

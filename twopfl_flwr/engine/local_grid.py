@@ -1,4 +1,4 @@
-"""A Flower Grid inside this process. Its nodes run on threads, which PyTorch lets overlap."""
+"""A Flower Grid inside this process. Nodes run on threads, since PyTorch releases the GIL."""
 
 import itertools
 import threading
@@ -88,7 +88,8 @@ class LocalGrid(Grid):
         ids = list(itertools.islice(self._ids, len(batch)))
         for message, key in zip(batch, ids, strict=True):
             set_message_id(message, key)
-        # Left to wait for a worker, the last client would train alone while the other cores idle.
+        # The last client gets a spare thread once the others have started. Otherwise it could end
+        # up training alone while the other cores idle.
         last = batch.pop() if 1 < self._workers < len(batch) else None
         all_started = threading.Event()
         answers = [
@@ -115,7 +116,7 @@ class LocalGrid(Grid):
         return self._answer(message)
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        """Waits a moment for a first reply, so that callers lose no time to polling."""
+        """Blocks briefly for the first reply, so that callers need not sleep between polls."""
         return self._collect(list(message_ids), _PULL_SECONDS, FIRST_COMPLETED)
 
     def send_and_receive(

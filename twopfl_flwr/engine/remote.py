@@ -1,4 +1,4 @@
-"""Runs a job on a SuperLink: the deployment's, or a simulation's that lives as long as the job."""
+"""Runs a job on a SuperLink: a deployment's, or a temporary one for a simulation."""
 
 import logging
 import re
@@ -57,7 +57,7 @@ def simulate(settings: Settings) -> None:
 
 
 def _follow(control: Control, run: int, settings: Settings) -> None:
-    """Print the job's log. Flower's traceback is held back if the error is one of ours."""
+    """Print the job's log until it ends. A TwopflError is shown without its traceback."""
     trace: list[str] = []
     finished = False
     try:

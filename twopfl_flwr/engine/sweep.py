@@ -35,7 +35,7 @@ _KILLED = "It was killed, or is still running on the cluster."
 
 
 class _Outcome(Frozen):
-    """How a job ended. It travels as a file, because the job may have run on another machine."""
+    """How a job ended. It is passed in a file, because the job may run on another machine."""
 
     label: str
     val_accuracy: float | None = None
@@ -45,14 +45,14 @@ class _Outcome(Frozen):
 def sweep(words: Sequence[str]) -> None:
     grids = plan(words)
     parent = user_path(grids.first.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-sweep").absolute()
-    ledger = parent / ".hydra" / f"outcomes-{secrets.token_hex(4)}"
+    outcome_dir = parent / ".hydra" / f"outcomes-{secrets.token_hex(4)}"
     with explained(parent):
-        ledger.mkdir(parents=True)
+        outcome_dir.mkdir(parents=True)
     try:
-        problems = [_run_grid(parent, ledger, grids, grid) for grid in grids.words]
-        outcomes = sorted(_read(ledger).values(), key=lambda one: one.label)
+        problems = [_run_grid(parent, outcome_dir, grids, grid) for grid in grids.words]
+        outcomes = sorted(_read_outcomes(outcome_dir).values(), key=lambda one: one.label)
     finally:
-        shutil.rmtree(ledger, ignore_errors=True)
+        shutil.rmtree(outcome_dir, ignore_errors=True)
 
     if grids.first.report and any(parent.glob(f"*/{RESULT}")):
         from twopfl_flwr.report.write import write_report
@@ -69,7 +69,7 @@ def sweep(words: Sequence[str]) -> None:
         )
 
 
-def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str | None:
+def _run_grid(parent: Path, outcome_dir: Path, grids: Grids, words: list[str]) -> str | None:
     """Returns what stopped Hydra or its plug-in, if anything did."""
     failed: set[str] = set()
     folders = _job_folders(parent)
@@ -77,23 +77,25 @@ def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str
     def task(config: DictConfig) -> float | None:
         job = HydraConfig.get().overrides.task
         label = " ".join(word for word in job if key_of(word) in grids.swept)
-        if (entry := ledger / digest(repr(job))).name in failed:
+        if (entry := outcome_dir / digest(repr(job))).name in failed:
             return None
-        with FileLock(ledger.parent / f"{entry.name}.lock"):  # A search can draw a job twice.
+        with FileLock(outcome_dir.parent / f"{entry.name}.lock"):  # A search can draw a job twice.
             write_whole(entry, _Outcome(label=label, error=_KILLED).model_dump_json().encode())
             outcome = _run_job(parent, folders, label, grids, config)
             write_whole(entry, outcome.model_dump_json().encode())
         return outcome.val_accuracy
 
     # Hydra's plug-ins are reached only through hydra.main, which reads the command line.
-    sys.argv[1:] = ["-m", f"hydra.sweep.dir={quoted(str(ledger.parent))}", *words]
+    sys.argv[1:] = ["-m", f"hydra.sweep.dir={quoted(str(outcome_dir.parent))}", *words]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand failures to us, in place of a traceback.
     while True:
         try:
             hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
         except Exception as error:
-            newly_failed = {name for name, one in _read(ledger).items() if one.error} - failed
-            # joblib drops all its jobs when one worker is killed, as for its memory.
+            newly_failed = {
+                name for name, one in _read_outcomes(outcome_dir).items() if one.error
+            } - failed
+            # joblib abandons all its jobs when one worker is killed, as for lack of memory.
             if not (isinstance(error, BrokenExecutor) and newly_failed):
                 return f"{type(error).__name__}: {error}"
             failed |= newly_failed
@@ -101,8 +103,8 @@ def _run_grid(parent: Path, ledger: Path, grids: Grids, words: list[str]) -> str
             return None
 
 
-def _read(ledger: Path) -> dict[str, _Outcome]:
-    entries = (path for path in sorted(ledger.iterdir()) if not path.suffix)
+def _read_outcomes(outcome_dir: Path) -> dict[str, _Outcome]:
+    entries = (path for path in sorted(outcome_dir.iterdir()) if not path.suffix)
     return {path.name: _Outcome.model_validate_json(path.read_bytes()) for path in entries}
 
 
@@ -163,7 +165,10 @@ def run_once(
 
 
 def _check_data(folder: Path, settings: Settings) -> None:
-    """Only a simulation's data is at hand, and a public data set does not change."""
+    """Refuse a finished job whose data has changed.
+
+    A deployment's data cannot be read from here, and a public data set does not change.
+    """
     if not settings.dataset.is_own or settings.engine == "deployment":
         return
     from twopfl_flwr.data import sources

@@ -14,7 +14,7 @@ Size = tuple[int, int]
 
 
 class Backbone(nn.Module):
-    """With the interpolation, colours and normalisation that it was trained on."""
+    """A timm model, with the interpolation, channels and normalisation of its pretraining."""
 
     mean: Tensor
     std: Tensor
@@ -31,7 +31,7 @@ class Backbone(nn.Module):
             )
         try:
             self.network = timm.create_model(name, pretrained=pretrained, num_classes=0)
-        except Exception as error:  # The hub's client has many kinds.
+        except Exception as error:  # The hub's client raises many kinds of error.
             raise TwopflError(
                 f"Cannot get the weights of {name} ({type(error).__name__}). On a machine that is "
                 f"online, run `hf download timm/{name}`, and copy ~/.cache/huggingface here."
@@ -76,7 +76,7 @@ class Backbone(nn.Module):
 
 
 def _adapt(network: Any, about: Any, size: Size, least: int) -> Size:
-    """Make `network` take the size nearest to the one asked for that it can, and return that."""
+    """Adapt `network` to the nearest input size that it supports, and return that size."""
     from timm.layers.patch_embed import PatchEmbed
     from timm.models.eva import Eva
     from timm.models.vision_transformer import VisionTransformer
@@ -85,7 +85,8 @@ def _adapt(network: Any, about: Any, size: Size, least: int) -> Size:
     height, width = _enlarged(size, (max(least, smallest[0]), max(least, smallest[1])))
     embedding = getattr(network, "patch_embed", None)
     patch = embedding.patch_size if isinstance(embedding, PatchEmbed) else None
-    # By kind and not by method, so that a later timm builds a saved model with the same shapes.
+    # Test the class, not for set_input_size, so that a later timm gives a saved model the same
+    # shapes.
     if about.fixed_input_size and not (patch and isinstance(network, VisionTransformer | Eva)):
         return about.input_size[1], about.input_size[2]
     rows, columns = patch or (1, 1)

@@ -56,9 +56,9 @@ def _resnet18(shape: Shape) -> Body:
 
 
 def _compact(shape: Shape) -> Body:
-    """Shrinks the image at once, and spends its depth where a layer is cheap.
+    """Downsamples early, so that most layers run on small feature maps.
 
-    BatchNorm follows pooling, and the last two convolutions have no padding, for the same reason.
+    To save more time, BatchNorm follows pooling, and the last two convolutions are unpadded.
     """
     height, width, channels = shape
     layers: list[nn.Module] = []

@@ -14,7 +14,7 @@ from twopfl_flwr.host import cores
 log = logging.getLogger(__name__)
 _STREAMS_PER_GPU = 10
 _MEMORY_PER_PROCESS = 3 * 2**30
-# Any other card runs kernels built for a lower minor version of its compute capability.
+# Unlike other GPUs, these cannot run kernels built for a lower minor compute capability.
 _JETSONS = {(5, 3), (6, 2), (7, 2), (8, 7)}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
@@ -30,7 +30,7 @@ def select_devices(setting: str) -> tuple[torch.device, ...]:
             f"device={setting} needs a GPU that PyTorch cannot see here. Use device=auto or "
             "device=cpu. Under `flwr run`, leave out :N, and set client-resources-num-gpus."
         )
-    faults = {gpu: _fault(gpu) for gpu in (torch.device("cuda", index) for index in wanted)}
+    faults = {gpu: _why_unusable(gpu) for gpu in (torch.device("cuda", index) for index in wanted)}
     usable = tuple(gpu for gpu, fault in faults.items() if not fault)
     reasons = " ".join(dict.fromkeys(filter(None, faults.values())))
     if not usable and setting != "auto":
@@ -41,7 +41,7 @@ def select_devices(setting: str) -> tuple[torch.device, ...]:
     return usable
 
 
-def _fault(gpu: torch.device) -> str | None:
+def _why_unusable(gpu: torch.device) -> str | None:
     """Why the installed PyTorch cannot compute on this GPU, and what to do."""
     if not torch.cuda.is_available():
         return (
@@ -50,7 +50,7 @@ def _fault(gpu: torch.device) -> str | None:
         )
     major, minor = capability = torch.cuda.get_device_capability(gpu)
     built = torch.cuda.get_arch_list()
-    # A trial takes memory on a GPU that may never be used, so it is only for doubtful cases.
+    # Running a kernel takes memory on a GPU that may never be used, so try it only if in doubt.
     if capability not in _JETSONS and any(f"sm_{major}{m}" in built for m in range(minor + 1)):
         return None
     try:
@@ -79,7 +79,7 @@ def default_workers(devices: Sequence[torch.device], threads: int) -> int:
 
 
 def process_share(devices: Sequence[torch.device], workers: int | None) -> float:
-    """The share of a GPU for each client process, where none can see what the others take."""
+    """The share of a GPU that Ray reserves for each client process."""
     if devices[0].type != "cuda":
         return 0
     memory = min(torch.cuda.get_device_properties(gpu).total_memory for gpu in devices)
@@ -89,14 +89,14 @@ def process_share(devices: Sequence[torch.device], workers: int | None) -> float
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware, as emulating it is slower than float32."""
+    """Whether the hardware supports it. Emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def pixel_budget(device: torch.device) -> int:
-    """Pixels to handle at once: a CPU wants them in its cache, a GPU wants few launches."""
+    """Pixels in a batch: few enough for a CPU's cache, or enough to save a GPU kernel launches."""
     return 28 * 28 * (4096 if device.type == "cuda" else 128)
 
 
@@ -106,7 +106,7 @@ def inference_batch(device: torch.device, size: Sequence[int]) -> int:
 
 
 def prepare_thread(threads: int) -> None:
-    """Fix the thread count, on which the last bits of every sum depend."""
+    """Fix PyTorch's thread count, since floating-point rounding depends on it."""
     torch.get_num_threads()  # PyTorch would otherwise reset the count on this thread's first sum.
     torch.set_num_threads(threads)
     if platform.libc_ver()[0] == "glibc":

@@ -1,4 +1,4 @@
-"""A frozen backbone: each image's features are computed once, and then stand in for it."""
+"""A frozen backbone: each image's features are computed once, and replace it in training."""
 
 import io
 import threading
@@ -26,7 +26,7 @@ from twopfl_flwr.storage import checksum, write_whole
 
 _CHECKSUM_BYTES = len(checksum([]))
 _lock = threading.Lock()
-# For as long as the pixels that they came from are alive.
+# An entry lives as long as the pixel array that it came from.
 _in_memory: dict[tuple[int, int, Model], NDArray[np.float32]] = {}
 
 
@@ -87,7 +87,7 @@ def _compute(model: Model, images: Images, device: torch.device) -> NDArray[np.f
         features[start : start + step] = backbone(batch).cpu().numpy()
         return len(batch)
 
-    # A thread for each batch, so that the features do not depend on the number of cores.
+    # Each batch runs on one thread, so that the features do not depend on the number of cores.
     workers = cores() if device.type == "cpu" else 1
     pool = ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,))
     try:

@@ -1,4 +1,4 @@
-"""Captures a training step as a CUDA graph, and measures how far its replay is from the step."""
+"""Captures a training step as a CUDA graph, and compares its replay with eager execution."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-# From equal inputs, only the order of a GPU's sums differs. Another dropout mask gives far more.
+# Replay should differ only in summation order. A different dropout mask exceeds this by far.
 TOLERANCE = 0.05
 
 
 def record(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> bool:
-    """Whether it could be captured. `step` must be warm, and no other thread may use the GPU."""
+    """Returns whether capture worked. Warm `step` up first, and keep other threads off the GPU."""
     try:
-        _run_without_waiting(step)
+        _run_without_syncing(step)
         stream = torch.cuda.current_stream()
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             step()
@@ -24,8 +24,8 @@ def record(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> bool:
     return True
 
 
-def _run_without_waiting(step: Callable[[], None]) -> None:
-    """Fails where a capture would. A failed capture can leave the GPU's generator unusable."""
+def _run_without_syncing(step: Callable[[], None]) -> None:
+    """Raise if `step` synchronises, as a failed capture can corrupt the GPU's random generator."""
     mode = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
@@ -36,6 +36,6 @@ def _run_without_waiting(step: Callable[[], None]) -> None:
 
 
 def relative_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest among the pairs. NaN if any is, so that it fails every comparison."""
+    """The largest relative error among the pairs. NaN if any is, so that every check fails."""
     errors = [(a - b).norm() / (b.norm() + 1e-12) for a, b in zip(found, expected, strict=True)]
     return float(torch.stack(errors).max())

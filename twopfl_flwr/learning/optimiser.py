@@ -31,7 +31,7 @@ class Momentum:
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
-        """Apply the gradient, and leave it at zero. The step is worked out in its place."""
+        """Apply the gradient, then zero it. The update is computed in the gradient's buffer."""
         settings, step = self._settings, self.gradient
         step.mul_((settings.clip / step.norm()).clamp_(max=1))
         torch.add(step, self.velocity, alpha=settings.momentum, out=self.velocity)
@@ -44,7 +44,7 @@ class Momentum:
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:
-    """Push the singular values toward 1, so that a step moves in every direction that it has."""
+    """Push the singular values toward 1 by Newton-Schulz iteration, as Muon does."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalise(matrix.T).T
     first, third, fifth = _POLYNOMIAL

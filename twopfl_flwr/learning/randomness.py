@@ -14,7 +14,7 @@ _lock = threading.RLock()
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Within it, what PyTorch on the CPU, NumPy and Python draw depends on `seed` alone."""
+    """Seed PyTorch's CPU generator, NumPy's and Python's, and restore them on exit."""
     with _lock, torch.random.fork_rng(devices=[]):
         python, numpy = random.getstate(), np.random.get_state()
         torch.default_generator.manual_seed(seed)

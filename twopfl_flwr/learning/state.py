@@ -1,4 +1,4 @@
-"""What a model's forward pass can change besides its output, and how that is kept in hand."""
+"""Saves and restores the state that a model's forward pass can change."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -35,7 +35,7 @@ class Snapshot:
 
 
 class Bindings:
-    """The tensors of a state dict, which `self.x = …` in a forward pass would replace."""
+    """Remembers a state dict's tensors, since `self.x = …` in a forward pass replaces them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model

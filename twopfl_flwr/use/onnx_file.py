@@ -34,7 +34,7 @@ class _FromPixels(nn.Module):
 def export(network: Network, classes: Sequence[str], scales: ModelScales, path: Path) -> None:
     if path.suffix.lower() != ".onnx":
         raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
-    # A copy, as the exporter takes weights that share one vector for one weight.
+    # A copy, as the exporter mistakes views of one flat vector for a single weight.
     model = network.spec.build()
     model.load_state_dict(network.model.state_dict())
     example = torch.zeros(2, *network.spec.shape, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Reads image files for a trained model: on its scale, so that no file affects another."""
+"""Reads image files on a trained model's scale, so that no file affects another's prediction."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ class FileReader:
         self.files: list[str] = []  # Those that have been yielded.
         self._problems: list[str] = []
         self._documents: list[str] = []
-        self._deep: dict[str, Scale] = {}  # Each one's extent.
+        self._deep: dict[str, Scale] = {}  # Value ranges of the images of more than 8 bits.
         self._unscaled: dict[str, Scale] = {}
 
     def read(self, files: Sequence[str], size: Size) -> Iterator[Pixels]:
@@ -47,7 +47,7 @@ class FileReader:
                 yield found.pixels
 
     def finish(self) -> list[str]:
-        """Logs what is odd, and returns what kept files from being read."""
+        """Log warnings, and return the problems that kept files from being read."""
         if self._documents:
             log.warning("DICOM files without an image, so left out: %s", listing(self._documents))
         if self._deep and not self._scale:
