@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from tests.folders import CLASSES, class_folders, loose, picture, save, three_sites
 from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data import batch, sheets
+from twopfl_flwr.data import batch, catalogue, sheets
 from twopfl_flwr.data.catalogue import Catalogue
+from twopfl_flwr.data.check import Check
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.partition import deal_alike, partition_groups
@@ -305,8 +306,17 @@ def test_a_site_that_lacks_a_class_shifts_no_other(tmp_path):
 
 def test_folders_of_patients_are_not_taken_for_classes(tmp_path):
     loose(three_sites(tmp_path) / "east/Jane Roe", 2)
-    with pytest.raises(TwopflError, match=r"east cannot be used.*\s+It shares no class"):
+    with pytest.raises(TwopflError, match=r"east cannot be used.*\s+It shares no class") as caught:
         sites(tmp_path)
+    (tmp_path / "east/twopfl.toml").write_text(str(caught.value).splitlines()[-1])
+    assert set(sites(tmp_path).members["east"].train.labels) == {-1}
+
+
+def test_check_scans_each_site_once(tmp_path, monkeypatch):
+    scanned, walk = [], catalogue.walk
+    monkeypatch.setattr(catalogue, "walk", lambda root: scanned.append(root.name) or walk(root))
+    assert not Check(three_sites(tmp_path), None, None, None).all_problems
+    assert sorted(scanned) == ["east", "north", "south"]
 
 
 @given(st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 25)), min_size=40, max_size=120))
