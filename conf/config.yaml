@@ -10,7 +10,6 @@ defaults:
 rounds: ${dataset.rounds}
 patience: null
 threshold:
-  schedule: ${recipe.schedule}
   range: ${dataset.threshold_range}
   value: null
 class_shares: null

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-
 from twopfl_flwr.client.balance import measure_balance
-from twopfl_flwr.client.site import Site
-from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.strategy.bias import corrected
 from twopfl_flwr.strategy.tally import Tally
+
+from twopfl_flwr.client.site import Site
+from twopfl_flwr.data.images import Dataset, Images, Labelled
 
 
 def site(*counts):

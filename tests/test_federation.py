@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from omegaconf import OmegaConf
+from twopfl_flwr.strategy.steering import Steering
 
 from twopfl_flwr.client import handlers, simulation, work
 from twopfl_flwr.config.compose import compose, validate
@@ -21,7 +22,6 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
 from twopfl_flwr.strategy import twopfl
-from twopfl_flwr.strategy.steering import Steering
 
 
 def test_a_run_learns_and_records_itself(run):

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import safetensors.numpy
+from twopfl_flwr.strategy.watch import Watch
 
 from benchmarks.federation import TWOPFL, hosts, wait_until
 from tests.conftest import BRIEF, Finished
@@ -13,7 +14,6 @@ from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
-from twopfl_flwr.strategy.watch import Watch
 
 SMALL = ["protocol.clients=3", "recipe.min_steps=3", "recipe.max_steps=3"]
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from twopfl_flwr.strategy.tally import Tally
 
 from tests.conftest import BRIEF
 from tests.folders import CLASSES, class_folders, picture, save, three_sites
@@ -22,7 +23,6 @@ from twopfl_flwr.engine.sweep import run_once
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.messages import Report
 from twopfl_flwr.report.write import write_report
-from twopfl_flwr.strategy.tally import Tally
 
 
 def test_held_out_images_follow_their_content(tmp_path):

@@ -7,20 +7,20 @@ from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 from hypothesis import given
 from hypothesis import strategies as st
+from twopfl_flwr.strategy.anchors import estimate_shares, next_anchors
+from twopfl_flwr.strategy.averaging import Average, label_worth
+from twopfl_flwr.strategy.bias import corrected
+from twopfl_flwr.strategy.census import Census
+from twopfl_flwr.strategy.plan import plan_rounds
+from twopfl_flwr.strategy.steering import Course, Steering
+from twopfl_flwr.strategy.tally import Tally
+from twopfl_flwr.strategy.thresholds import Evidence, Thresholds
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.messages import Profile
-from twopfl_flwr.strategy.anchors import estimate_shares, next_anchors
-from twopfl_flwr.strategy.averaging import Average, label_worth
-from twopfl_flwr.strategy.bias import corrected
-from twopfl_flwr.strategy.census import Census
 from twopfl_flwr.strategy.exchange import exchange
-from twopfl_flwr.strategy.plan import plan_rounds
-from twopfl_flwr.strategy.steering import Course, Steering
-from twopfl_flwr.strategy.tally import Tally
-from twopfl_flwr.strategy.thresholds import Evidence, Thresholds
 
 
 @given(

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 from scipy.optimize import check_grad
-
-from twopfl_flwr.config.compose import compose
 from twopfl_flwr.learning.labelling import contests
-from twopfl_flwr.messages import LARGEST_LEAD, Profile, Report, Task
 from twopfl_flwr.strategy.unmixing import _Mixture, unmix, witnesses
 from twopfl_flwr.strategy.vetting import Unsound, vet
+
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.messages import LARGEST_LEAD, Profile, Report, Task
 
 FAULT = np.array([-2.0, 0, 0.5, 0])  # The model all but overlooks the first class.
 LABELS = [10] * 4

@@ -8,13 +8,14 @@ from flwr.clientapp import ClientApp
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import DataChanged, DeviceError, TwopflError
-from twopfl_flwr.messages import Failure
+from twopfl_flwr.messages import DELIVER, Failure
 
 log = logging.getLogger(__name__)
 app = ClientApp()
 
 
 @app.query()
+@app.query("keep")
 @app.train()
 @app.evaluate()
 def answer(message: Message, context: Context) -> Message:
@@ -45,5 +46,6 @@ def _handle(message: Message, context: Context) -> RecordDict:
     # Imported here, so that the text of a failed import stays at the site too.
     from twopfl_flwr.client import handlers
 
-    asked = message.metadata.message_type == MessageType.QUERY
-    return (handlers.describe if asked else handlers.work)(message.content, Node.of(context))
+    by_type = {MessageType.QUERY: handlers.describe, DELIVER: handlers.keep}
+    handler = by_type.get(message.metadata.message_type, handlers.work)
+    return handler(message.content, Node.of(context))

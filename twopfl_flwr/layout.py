@@ -5,6 +5,7 @@ ROUNDS = "rounds.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 RESULT = "result.json"
+MEMORY = ".memory"  # What the clients carry between the rounds of an unfinished run.
 LOG = "log.txt"  # Of a job that ran beside others.
 SUGGESTIONS = "suggested-labels.csv"
 REPORT, EXPORTS = "report.html", "figures"

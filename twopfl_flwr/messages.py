@@ -1,4 +1,4 @@
-"""Everything that crosses the wire: one typed JSON body and, sometimes, one vector of weights."""
+"""What crosses the wire. A reply to a `Task` holds only weights and declared statistics."""
 
 from enum import IntEnum
 from typing import Annotated, Literal, Self
@@ -6,34 +6,27 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, JsonValue
 
 from twopfl_flwr.config.schema import (
     Amount,
     ClientType,
     Count,
-    Fraction,
     Frozen,
     PositiveCount,
     Settings,
     client_type,
 )
 from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.statistics import Declared
 
-FIT_SAMPLE = 100
 Weights = NDArray[np.float32]
-# Counts of images by predicted class, then by confidence in this many equal steps from 0 to 1.
-CONFIDENCE_BINS = 20
-Histogram = list[list[Count]]
-# Rows of: a true class, a predicted one, and how many images. A whole table would be mostly zeros.
-Confusion = list[tuple[Count, Count, PositiveCount]]
 Fingerprint = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
-# Rows of: a predicted class, the runner-up, the first's lead in whole logits, and how many images.
-Contests = list[tuple[Count, Count, Count, PositiveCount]]
-LARGEST_LEAD = 8
-BALANCE_UNITS = 100  # What all the labels of a class weigh together in a `Balance`.
 # One folder name that is not hidden, as the server must not choose a path on a site.
 RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
+DELIVER = "query.keep"  # The type of the message that holds a `Delivery`.
+ACTIVITIES = ("evaluation", "pseudo_labelling", "training")  # What a client spends its time on.
+EVERY_TYPE: tuple[ClientType, ...] = ("I", "II", "III")
 
 
 class Failure(IntEnum):
@@ -47,11 +40,8 @@ class Failure(IntEnum):
 
 
 class Body(Frozen):
-    def pack(self, weights: ArrayRecord | None = None) -> RecordDict:
-        content = RecordDict({"body": ConfigRecord({"json": self.model_dump_json()})})
-        if weights is not None:
-            content["weights"] = weights
-        return content
+    def pack(self, **arrays: ArrayRecord) -> RecordDict:
+        return RecordDict({"body": ConfigRecord({"json": self.model_dump_json()}), **arrays})
 
     @classmethod
     def unpack(cls, content: RecordDict) -> Self:
@@ -66,8 +56,8 @@ def from_record(record: ArrayRecord) -> Weights:
     return record["flat"].numpy()
 
 
-def weights_in(content: RecordDict) -> Weights:
-    return from_record(content.array_records["weights"])
+def weights_in(content: RecordDict, name: str = "weights") -> Weights:
+    return from_record(content.array_records[name])
 
 
 class Request(Body):
@@ -95,6 +85,7 @@ class Profile(Body):
     repeats: Count = 0  # Images that it leaves out of its scores, as training has them too.
     fingerprint: Fingerprint | None = None  # Of its data. Format 1 had none.
     scale: SiteScale | None = None  # If it has deep images.
+    frozen: Fingerprint | None = None  # Of the frozen parameters that its model is built with.
     # Only simulated clients give these two.
     federation_size: PositiveCount | None = None
     device: str | None = None
@@ -108,93 +99,57 @@ class Profile(Body):
         return client_type(self.labelled, self.unlabelled)
 
 
-class Training(Frozen):
-    steps: PositiveCount | None  # None leaves it to the client, by how much it has to train on.
+class Federation(Frozen):
+    """Sums over the clients of the types that the method uses."""
+
+    labels_by_class: list[Count]
+    unlabelled: Count
+
+    @property
+    def classes(self) -> int:
+        return len(self.labels_by_class)
+
+    @property
+    def labelled(self) -> int:
+        return sum(self.labels_by_class)
+
+
+class Round(Frozen):
+    """A round's place among the three stages that the setting `rounds` gives the lengths of."""
+
+    number: PositiveCount
+    stage: int
+    stage_lengths: list[Count]  # Less the rounds that early stopping has cut.
     learning_rates: tuple[Amount, Amount]  # At the first step and after the last.
-    label_worth: Amount  # How many pseudo-labelled images one true label weighs.
-    thresholds: list[Fraction] | None  # φ for each class; None means true labels only.
+    hold_out: bool  # Whether the held-out labels stay out of training.
+
+
+class Plan(Frozen):
+    """What a method wants done in a round."""
+
+    phase: str
+    types: tuple[ClientType, ...] = ("I", "II")  # Of the clients that train.
+    unlabelled: bool = False  # Whether they train on unlabelled images too.
+    thresholds: list[float] | None = None  # φ for each class, if they pseudo-label.
+    reason: str | None = None  # For these thresholds.
 
 
 class Task(Request):
-    """Sent with the global model: report on it and, if `training` is set, train it."""
+    """Sent with the global model: measure these `statistics` and, if asked, train it."""
 
-    round: PositiveCount
-    labels_by_class: list[Count]  # In the whole federation.
-    balance: bool = False  # Asks for a `Balance`.
-    contests: bool = False  # Asks for the `Contests` among its unlabelled images.
-    shift: list[float] | None = None  # The part of the model's class bias that unmixing gave.
-    # The model has not seen the held-out labels, so they can judge it.
-    validate_model: bool = False
-    hold_out: bool = False  # Keep them out of this round's training too.
-    anchor: list[Amount] | None = None  # The class totals that its pseudo-labels should stay near.
-    survey: list[Fraction] | None = None  # Count what the model would accept at these φ.
-    training: Training | None = None
-    # "accuracy" asks for a confusion matrix; "all", also for what AUC and calibration need.
-    score: Literal["accuracy", "all"] | None = None
-    closing: bool = (
-        False  # This is the final model: score it on validation and training labels too.
-    )
-    keep_as: RunName | None = None  # Only keep the model, under this name.
-    fingerprint: Fingerprint | None = None  # Refuse if the data no longer has it.
+    run: RunName
+    round: Round
+    plan: Plan
+    federation: Federation
+    state: dict[str, JsonValue]  # The method's.
+    fingerprint: Fingerprint | None = None  # The client refuses if its data no longer has it.
+    statistics: Declared = Field(default_factory=dict)
+    train: bool = False
+    steps: PositiveCount | None = None  # None leaves them to the client, by its size.
+    phase_thresholds: list[float] | None = None  # For the mask rate of a phase's final model.
 
 
-class Acceptance(Frozen):
-    unlabelled: Count
-    accepted: Count
-    correct: Count | None  # Known in simulation only, and only ever reported.
+class Delivery(Request):
+    """Sent with all the weights of the final model, for the client to keep."""
 
-
-class Validation(Frozen):
-    """How the model did on held-out true labels."""
-
-    images: Count
-    correct: Count
-    labelled: Histogram
-    labelled_correctly: Histogram
-
-
-class Balance(Frozen):
-    """By class, the weight of a site's labels, and the weight that the model gives the class."""
-
-    due: list[Count]
-    given: list[Count]
-
-
-class Update(Frozen):
-    true_labels: Count
-    pseudo_labels: Count
-    images_trained: Count
-
-
-class Detail(Frozen):
-    """Sums, so that adding sites' together is exact."""
-
-    # By step of confidence: images, right answers, and the sum of the confidences in per cent.
-    images: list[Count]
-    correct: list[Count]
-    percents: list[Amount]
-    # By class: pairs of an image in it and one outside it; twice those that it ranks rightly.
-    pairs: list[Count]
-    ranked_twice: list[Count]
-
-
-class Scores(Frozen):
-    confusion: Confusion
-    detail: Detail | None = None
-
-
-class Report(Body):
-    """The answer to a `Task`. It comes with new weights if `update` is set."""
-
-    update: Update | None = None
-    validation: Validation | None = None
-    balance: Balance | None = None
-    confidence: Histogram | None = None  # Of its pseudo-labels, which draw on its class mix.
-    predicted: list[Count] | None = None  # The classes that the model gives them by itself.
-    contests: Contests | None = None
-    pseudo_labels: Acceptance | None = None
-    survey: Acceptance | None = None
-    test: Scores | None = None
-    val: Scores | None = None
-    fit: Scores | None = None  # On a sample of the labels that it trained on.
-    seconds: Annotated[dict[str, Amount], Field(max_length=8)]  # Empty from a deployed site.
+    run: RunName

@@ -17,6 +17,8 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        start = time.thread_time()
+        """Time that an inner `timing` takes counts for that one alone."""
+        start, before = time.thread_time(), sum(self.seconds.values())
         yield
-        self.add({activity: time.thread_time() - start})
+        inner = sum(self.seconds.values()) - before
+        self.add({activity: max(0, time.thread_time() - start - inner)})

@@ -1,25 +1,23 @@
-name: tuned
-batch_size: 64
-epochs: 2
-min_steps: 25
-max_steps: 70
-equal_steps: true
-alone: 4
-learning_rate: 0.05
-decay: [[1, 0.1], [0.7, 0.3], [0.3, 0]]
-optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 3, orthogonal_rate: 0.8, bfloat16: true}
-mixup: 0.4
-augment: true
-strong: 0.5
-scarce: 1.3
-adjust_logits: true
-balance: 0.5
-weighting: classes
-class_bias: true
-unmix: true
-label_share: 0.5
-alternate_from: 2000
-hold_out: 0.1
-back_off: true
-schedule: tuned
-labelling: {neighbours: 10, fit_shares: true, anchor: true}
+# @package _global_
+threshold: {schedule: tuned}
+recipe:
+  name: tuned
+  batch_size: 64
+  epochs: 2
+  min_steps: 25
+  max_steps: 70
+  equal_steps: true
+  alone: 4
+  learning_rate: 0.05
+  decay: [[1, 0.1], [0.7, 0.3], [0.3, 0]]
+  optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 3, orthogonal_rate: 0.8, bfloat16: true}
+  mixup: 0.4
+  augment: true
+  strong: 0.5
+  adjust_logits: true
+  weighting: classes
+  class_bias: true
+  label_share: 0.5
+  alternate_from: 2000
+  hold_out: 0.1
+  labelling: {neighbours: 10, align: true}

@@ -17,8 +17,10 @@ from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.data.sheets import LIST_COLUMNS, as_csv
 from twopfl_flwr.layout import MODEL, SUGGESTIONS
 from twopfl_flwr.learning import model_file
-from twopfl_flwr.learning.advice import advise
+from twopfl_flwr.learning.label_next import rank
 from twopfl_flwr.learning.network import Network
+from twopfl_flwr.methods.parts.pseudo_labels import refine
+from twopfl_flwr.seeding import generator
 from twopfl_flwr.storage import explained, write_whole
 
 log = logging.getLogger(__name__)
@@ -35,8 +37,10 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
     images, classes = site.unlabelled, site.data.classes
     if not len(images):
         return
-    advice = advise(network, images, settings.recipe.labelling, settings.seed)
-    suggestions = Predictions(images.names(), classes, advice.probabilities)
+    logits, features = network.infer(images)
+    probabilities = refine(logits, features, settings.recipe.labelling).cpu().numpy()
+    ranking = rank(logits.softmax(1).cpu(), features.cpu(), generator(settings.seed, "label-next"))
+    suggestions = Predictions(images.names(), classes, probabilities)
     write_whole(folder / SUGGESTIONS, suggestions.as_csv())
     files, guesses = suggestions.files, suggestions.labels
 
@@ -45,7 +49,7 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
     # A baseline is run to compare with, and must not replace the list of the method in use.
     yields = not _uses_all_images(settings) and any(home.glob(f"{LIST_NAME}*.csv"))
     place = home if os.access(home, os.W_OK) and not yields else folder
-    wanted = as_csv(LIST_COLUMNS, ((files[row], "", guesses[row]) for row in advice.label_next))
+    wanted = as_csv(LIST_COLUMNS, ((files[row], "", guesses[row]) for row in ranking))
     # The jobs of a sweep may end together.
     with explained(place), FileLock(place / f".{LIST_NAME}.lock"):
         path = place / _free_name({home, place})
@@ -56,7 +60,7 @@ def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) 
 
 
 def _uses_all_images(settings: Settings) -> bool:
-    return any(phase.threshold and "III" in phase.types for phase in settings.method.phases)
+    return settings.method.uses_unlabelled and "III" in settings.method.types
 
 
 def _free_name(folders: set[Path]) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import shutil
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,23 +12,37 @@ from typing import Any
 import numpy as np
 import torch
 from flwr.app import RecordDict
+from numpy.typing import ArrayLike
 
+from twopfl_flwr import statistics
 from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
+from twopfl_flwr.client.memory import Memory
 from twopfl_flwr.client.node import Node
 from twopfl_flwr.client.simulation import simulated_site
-from twopfl_flwr.client.site import Marker, Site
+from twopfl_flwr.client.site import Oracle, Site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
+from twopfl_flwr.layout import MEMORY
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import ModelSpec
-from twopfl_flwr.learning.network import Network
+from twopfl_flwr.learning.network import Network, fingerprint
 from twopfl_flwr.learning.pool import TrainerPool
-from twopfl_flwr.messages import OtherClasses, Profile, Request, Task, to_record, weights_in
+from twopfl_flwr.messages import (
+    Delivery,
+    OtherClasses,
+    Profile,
+    Request,
+    Task,
+    Weights,
+    to_record,
+    weights_in,
+)
+from twopfl_flwr.methods.client import Client
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -36,7 +51,7 @@ _lock = threading.Lock()
 @dataclass(frozen=True)
 class _Equipment:
     site: Site
-    mark: Marker | None
+    oracle: Oracle | None
     pool: TrainerPool
     device: str
     spec: ModelSpec
@@ -58,13 +73,16 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
         held_out=len(held_out),
         unlabelled=len(site.unlabelled),
-        scored_on=len(holdout.exam(site.data, share)),
+        scored_on=len(held_out if site.data.test is None else site.data.test),
         validated_on=len(site.data.val or ()),
         channels=3 if equipment.spec.shape[2] == 3 else 1,
         repeats=site.data.repeats + passed_over,
         fingerprint=site.data.fingerprint,
         scale=site.data.own_scale,
     )
+    if settings.model.target:
+        with equipment.pool.lend() as trainer:
+            profile = profile.but(frozen=fingerprint(trainer.network.frozen_as_built))
     if node.partition and not node.deployed:
         profile = profile.but(federation_size=node.partition[1], device=equipment.device)
     return profile.pack()
@@ -76,34 +94,74 @@ def work(content: RecordDict, node: Node) -> RecordDict:
     site = equipment.site
     if task.fingerprint not in (None, site.data.fingerprint):
         raise DataChanged(node.name or site.name)
+    memory = Memory(_memory_folder(task.settings, task.run, node, site), task.round.number)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
-        if task.keep_as:
-            trainer.network.load(weights_in(content))
-            _keep(task.settings, task.keep_as, node, site, trainer.network)
-            return RecordDict()
-        report, weights = perform(task, weights_in(content), site, equipment.mark, trainer)
+        network = trainer.network
+        frozen = weights_in(content, "frozen") if "frozen" in content else network.frozen_as_built
+        weights = network.masks.join(weights_in(content), frozen)
+        network.load(weights)
+        client = Client(task, site, trainer, weights, memory.load(), equipment.oracle)
+        values = perform(task, site, client)
+        trained = _trained_weights(network, frozen) if client.statistics.get("weight") else None
+    memory.save(client.memory)
     if node.deployed:
-        if report.update:
-            log.info("Trained in round %d", task.round)
-        report = report.but(seconds={})
-    return report.pack(None if weights is None else to_record(weights))
+        values.pop("seconds", None)  # They would tell of the site's hardware and load.
+        if trained is not None:
+            log.info("Trained in round %d", task.round.number)
+    return _reply(task, values, trained)
 
 
-def _keep(settings: Settings, run: str, node: Node, site: Site, network: Network) -> None:
+def keep(content: RecordDict, node: Node) -> RecordDict:
+    delivery = Delivery.unpack(content)
+    settings, equipment = delivery.settings, _equip(delivery.settings, node)
+    site, folder = equipment.site, Path(str(settings.out), "sites", equipment.site.name)
+    with explained_memory_errors(), equipment.pool.lend() as trainer:
+        trainer.network.load(weights_in(content))
+        if node.deployed:
+            folder = node.results / delivery.run
+            keep_model(folder, trainer.network, site, settings)
+            shutil.rmtree(_memory_folder(settings, delivery.run, node, site), ignore_errors=True)
+            log.info("The final model is in %s", folder)
+        if settings.dataset.source == "sites":
+            keep_advice(folder, trainer.network, site, settings)
+    return RecordDict()
+
+
+def _reply(task: Task, values: dict[str, ArrayLike], weights: Weights | None) -> RecordDict:
+    """Nothing leaves that the task did not declare."""
+    try:
+        checked = statistics.checked(values, task.statistics)
+    except ValueError as error:
+        raise TwopflError(
+            f"A statistic of {task.settings.method.label} is unlike its declaration: {error}. "
+            "Mend the one or the other."
+        ) from error
+    reply = RecordDict({"statistics": statistics.pack(checked)})
+    if weights is not None:
+        reply["weights"] = to_record(weights)
+    return reply
+
+
+def _trained_weights(network: Network, frozen: Weights) -> Weights:
+    trained, frozen_now = network.masks.split(network.weights())
+    if not np.array_equal(frozen, frozen_now, equal_nan=True):
+        raise TwopflError(
+            "The model changes a frozen parameter in some steps of training, which would be lost. "
+            "Register that tensor as a buffer."
+        )
+    return trained
+
+
+def _memory_folder(settings: Settings, run: str, node: Node, site: Site) -> Path:
     if node.deployed:
-        folder = node.results / run
-        keep_model(folder, network, site, settings)
-        log.info("The final model is in %s", folder)
-    else:
-        folder = Path(str(settings.out), "sites", site.name)
-    if settings.dataset.source == "sites":
-        keep_advice(folder, network, site, settings)
+        return node.results / MEMORY / run
+    return Path(str(settings.out), MEMORY, run, site.name)
 
 
 def _equip(settings: Settings, node: Node) -> _Equipment:
     """The node's data and trainers. Both are kept for the next message, but need not be."""
     devices.prepare_thread(node.threads or settings.threads)
-    site, mark = _site(settings, node)
+    site, oracle = _site(settings, node)
     chosen = devices.select_devices(node.device or settings.device)
     with explained_memory_errors(), _lock:
         spec, data = as_trained(settings.model, site.data, chosen[0])
@@ -114,10 +172,10 @@ def _equip(settings: Settings, node: Node) -> _Equipment:
             chosen,
             node.workers,
         )
-    return _Equipment(Site(site.name, data), mark, pool, devices.describe(chosen), spec)
+    return _Equipment(Site(site.name, data), oracle, pool, devices.describe(chosen), spec)
 
 
-def _site(settings: Settings, node: Node) -> tuple[Site, Marker | None]:
+def _site(settings: Settings, node: Node) -> tuple[Site, Oracle | None]:
     if node.partition and not node.deployed:
         return simulated_site(settings, *node.partition)
     if not node.data or not node.name:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from twopfl_flwr.client.site import Marker, Site
+from twopfl_flwr.client.site import Oracle, Site
 from twopfl_flwr.config.schema import Protocol, Settings
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers
 from twopfl_flwr.data.partition import Share, deal_alike, partition_groups
@@ -17,7 +17,7 @@ from twopfl_flwr.errors import TwopflError
 _lock = threading.Lock()
 
 
-def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, Marker | None]:
+def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, Oracle | None]:
     """The site, and apart from it the only holder of its hidden labels."""
     if settings.dataset.source == "sites":
         return _named_site(settings, index, clients), None
@@ -28,16 +28,16 @@ def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, 
         ]
     own = dataset.train[np.concatenate([share.labelled, share.unlabelled])]
     known = len(own) if settings.method.reveal_labels else len(share.labelled)
-    hidden, shown = own.labels[known:], own.labels.copy()
+    shown = own.labels.copy()
     shown[known:] = UNLABELLED
 
-    def mark(positions: Integers, guesses: Integers) -> int:
-        return int((hidden[positions] == guesses).sum())
+    def oracle(positions: Integers, guesses: Integers) -> int:
+        return int((own.labels[positions] == guesses).sum())
 
     test = dataset.test and dataset.test[tests]
     data = replace(dataset, train=replace(own, labels=shown), val=None, test=test, repeats=0)
     site = Site.of(partition_name(index), data)
-    return site, None if (own.labels == UNLABELLED).any() else mark
+    return site, None if (own.labels == UNLABELLED).any() else oracle
 
 
 def partition_name(index: int) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 from twopfl_flwr.data import holdout
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers
 
-# Given positions among the unlabelled images and their pseudo-labels, counts the right ones.
-Marker = Callable[[Integers, Integers], int]
+# Given positions among a site's images and their pseudo-labels, counts the right ones.
+Oracle = Callable[[Integers, Integers], int]
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Site:
     def held_out(self, share: float) -> Integers:
         return holdout.held_out(self.data.train, share)[0]
 
-    def with_their_groups(self, positions: Integers) -> Integers:
+    def without(self, positions: Integers) -> Integers:
+        """The positions of all images but these, their copies and their patients' others."""
         groups = self.data.train.groups
-        return positions if groups is None else np.flatnonzero(np.isin(groups, groups[positions]))
+        groups = np.arange(len(self.images)) if groups is None else groups
+        return np.flatnonzero(~np.isin(groups, groups[positions]))

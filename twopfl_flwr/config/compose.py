@@ -14,8 +14,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from twopfl_flwr.config import saved
-from twopfl_flwr.config.schema import OPERATIONAL, Settings
+from twopfl_flwr.config import removed, saved
+from twopfl_flwr.config.schema import INTERNAL, OPERATIONAL, Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import CONFIG
@@ -47,7 +47,9 @@ def repeat(folder: Path, words: Sequence[str]) -> Settings:
         raise TwopflError(f"{folder} holds no run. Give --from a run's folder.")
     config = _over_saved(folder / CONFIG, given, overrides)
     config.out = given.out
-    return validate(config)
+    settings = validate(config)
+    removed.warn_if_changed(settings.recipe, "is repeated")
+    return settings.but(recipe=settings.recipe.but(removed={}))
 
 
 def _compose(words: Sequence[str], sweeping: bool) -> tuple[list[Override], DictConfig]:
@@ -118,15 +120,35 @@ def parse(words: Sequence[str]) -> list[Override]:
 
 def validate(config: DictConfig) -> Settings:
     try:
-        return Settings.model_validate(OmegaConf.to_container(config, resolve=True))
+        settings = Settings.model_validate(OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
         raise TwopflError(f"{error.full_key}: {_first_line(error)}.") from error
     except ValidationError as error:
         raise TwopflError(_explain(error.errors()[0])) from error
+    return _with_all_arguments(settings) if settings.method.target else settings
+
+
+def _with_all_arguments(settings: Settings) -> Settings:
+    """The defaults are saved with the run too, as the method's file may change."""
+    from twopfl_flwr.methods import method_class
+
+    method = settings.method
+    kind = method_class(method).Arguments
+    if unknown := sorted(method.arguments.keys() - kind.model_fields.keys()):
+        raise TwopflError(
+            f"{method.label} has no argument {unknown[0]!r}. "
+            f"It has: {', '.join(kind.model_fields) or 'none'}."
+        )
+    try:
+        arguments = kind.model_validate(method.arguments).model_dump(mode="json")
+    except ValidationError as error:
+        raise TwopflError(_explain(error.errors()[0], "method.arguments.")) from error
+    return settings.but(method=method.but(arguments=arguments))
 
 
 def _check_names(override: Override, sweeping: bool) -> None:
     key = override.key_or_group
+    removed.refuse(key)
     if override.is_sweep_override():
         raise TwopflError(
             f"{override.input_line} lists several values. Sweep with `twopfl run -m`, "
@@ -136,7 +158,7 @@ def _check_names(override: Override, sweeping: bool) -> None:
         raise TwopflError(f"Give {key.rpartition('.')[0]} whole, as a list in square brackets.")
     if not sweeping and key.startswith(("experiment", "hydra.", "hydra/")):
         raise TwopflError(f"{key} is for a sweep. Add -m.")
-    if key.startswith(("hydra.", "hydra/", "model.arguments.")):
+    if key.startswith(("hydra.", "hydra/", "model.arguments.", "method.arguments.")):
         return
     if (CONF_DIR / key).is_dir():
         options = sorted(path.stem for path in (CONF_DIR / key).glob("[!_]*.yaml"))
@@ -155,16 +177,16 @@ def _check_names(override: Override, sweeping: bool) -> None:
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
-        if not field.exclude_if:
+        if name not in INTERNAL:
             yield prefix + name
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             yield from _keys(field.annotation, f"{prefix}{name}.")
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, prefix: str = "") -> str:
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
-    key = ".".join(str(part) for part in problem["loc"])
+    key = prefix + ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "missing":
         return f"{key} is missing. Give it a value."
     return f"{key}={problem['input']!r} is not valid. {problem['msg']}."

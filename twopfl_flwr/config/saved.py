@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from twopfl_flwr.config.removed import migrate
 from twopfl_flwr.config.schema import OPERATIONAL, Settings
 from twopfl_flwr.errors import TwopflError, listing
 
@@ -18,8 +19,15 @@ def serialise(settings: Settings) -> bytes:
 
 def read(path: Path) -> Settings:
     try:
-        return Settings.model_validate(yaml.load(path.read_bytes(), yaml.CSafeLoader))
-    except (OSError, yaml.YAMLError, ValidationError) as error:
+        return Settings.model_validate(migrate(yaml.load(path.read_bytes(), yaml.CSafeLoader)))
+    except (
+        OSError,
+        yaml.YAMLError,
+        ValidationError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:
         raise TwopflError(
             f"{path} is damaged, or is not a run's. Restore it, or run the job again."
         ) from error

@@ -18,6 +18,8 @@ OPERATIONAL = frozenset(
     {"out", "resume", "engine", "deployment", "device", "workers", "threads"}
     | {"timeout", "quorum", "grace", "wait", "report", "tensorboard"}
 )
+# A job or a migration fills these in. They are not the user's to set.
+INTERNAL = frozenset({"common_scale", "format_1", "adapt_input", "removed"})
 
 Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
 PositiveCount = Annotated[int, Field(ge=1, le=10**12, strict=True)]
@@ -70,7 +72,7 @@ class DatasetSettings(Frozen):
     mirror: bool | None
     shift: Distortion
     warp: Distortion
-    # A job fills these two in for its sites. They are not the user's to set, and are not saved.
+    # A job fills these two in for its sites. They are not saved.
     common_scale: Scale | None = Field(None, exclude_if=lambda scale: scale is None)
     format_1: bool = Field(False, exclude_if=lambda is_old: not is_old)
 
@@ -156,6 +158,16 @@ class MethodSettings(Frozen):
         return str(self.target) if self.name == "custom" else self.name
 
     @property
+    def types(self) -> set[ClientType]:
+        """Of the clients that ever train."""
+        return {kind for phase in self.phases for kind in phase.types} or {"I", "II", "III"}
+
+    @property
+    def first_types(self) -> tuple[ClientType, ...]:
+        """Of the clients whose labels it starts from."""
+        return self.phases[0].types if self.phases else ("I", "II")
+
+    @property
     def uses_unlabelled(self) -> bool:
         return bool(self.target) or any(phase.threshold for phase in self.phases)
 
@@ -167,11 +179,10 @@ class MethodSettings(Frozen):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if bool(self.target) == bool(self.phases) or (self.arguments and not self.target):
-            raise ValueError(
-                "method.target and .arguments go with method=custom, as in "
-                "method=custom method.target=my_module.MyMethod."
-            )
+        if bool(self.target) == bool(self.phases):
+            raise ValueError("method=custom goes with method.target, as in my_module.MyMethod.")
+        if self.arguments and not self.target:
+            raise ValueError(f"method={self.name} has no arguments. Its settings are the recipe's.")
         if self.phases and [stage for phase in self.phases for stage in phase.stages] != [0, 1, 2]:
             raise ValueError("method.phases must cover stages 0, 1 and 2, once each and in order.")
         return self
@@ -187,8 +198,7 @@ class Optimiser(Frozen):
 
 class Labelling(Frozen):
     neighbours: Count
-    fit_shares: bool
-    anchor: bool
+    align: bool
 
 
 class Recipe(Frozen):
@@ -205,18 +215,15 @@ class Recipe(Frozen):
     mixup: Amount
     augment: bool
     strong: Fraction
-    scarce: Annotated[float, Field(ge=0, le=2)]
     adjust_logits: bool
-    balance: Fraction
     weighting: Literal["type", "images", "classes"]
     class_bias: bool
-    unmix: bool
     label_share: Annotated[float, Field(ge=0, lt=1)]
     alternate_from: Count | None
     hold_out: Annotated[float, Field(ge=0, le=0.5)]
-    back_off: bool
-    schedule: Schedule
     labelling: Labelling
+    # The removed settings that a stored run began with.
+    removed: dict[str, JsonValue] = Field({}, exclude_if=lambda removed: not removed)
 
     def steps_for(self, images: float, alone: bool = False) -> int:
         """A client that trains `alone` has no others to drift from, so it can go further."""
@@ -242,7 +249,7 @@ class Model(Frozen):
     target: ImportPath | None = None
     arguments: dict[str, JsonValue] = {}
     # Whether a backbone gets its own interpolation and least size, and a vision transformer the
-    # size asked for. Not the user's to set: it is false only in what format 1 stored.
+    # size asked for. It is false only in what format 1 stored.
     adapt_input: bool = Field(False, exclude_if=lambda adapts: not adapts)
 
     def __hash__(self) -> int:
@@ -318,9 +325,6 @@ class Settings(Frozen):
             raise ValueError(
                 "patience cannot shorten a job's last phase. Add a later one to rounds."
             )
-        if not self.recipe.hold_out and (self.patience or self.threshold.schedule == "tuned"):
-            raise ValueError(
-                "patience and threshold.schedule=tuned need held-out labels. "
-                "Set recipe.hold_out=0.1, or use threshold.schedule=linear without patience."
-            )
+        if self.patience and not self.recipe.hold_out:
+            raise ValueError("patience needs held-out labels. Set recipe.hold_out=0.1.")
         return self

@@ -82,9 +82,14 @@ class Bench:
         network, rng = trainer.network, torch.Generator().manual_seed(0)
         images = torch.rand(self.batch_size, *network.spec.input_shape, generator=rng)
         targets = torch.eye(CLASSES)[torch.arange(self.batch_size) % CLASSES]
-        batch = images.to(network.device).permute(0, 3, 1, 2), targets.to(network.device)
+        batch = {
+            "images": images.permute(0, 3, 1, 2),
+            "targets": targets,
+            "offsets": 0 * targets[0],
+        }
+        batch = {name: tensor.to(network.device) for name, tensor in batch.items()}
         start = network.weights()
-        trainer.fit([batch] * steps, [0.01] * steps, torch.zeros(CLASSES))
+        trainer.fit([batch] * steps, [0.01] * steps)
         change = network.weights() - start  # This waits for the GPU.
         network.load(start)
         return torch.from_numpy(change).tensor_split([span(network.parameters)])

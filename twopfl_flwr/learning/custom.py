@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.randomness import seeded
 from twopfl_flwr.learning.state import Snapshot
 
+T = TypeVar("T")
+
 
 def build(settings: Model, shape: tuple[int, int, int], classes: int) -> nn.Module:
     """Its constructor is given those facts about the data that it names."""
-    kind, (height, width, channels) = _find(str(settings.target)), shape
+    kind, (height, width, channels) = find_class(str(settings.target), nn.Module), shape
     facts = {"image_size": (height, width)}
     counts = {
         "channels": channels,
@@ -62,19 +64,19 @@ def logits_in(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
-def _find(target: str) -> type[nn.Module]:
+def find_class(target: str, base: type[T]) -> type[T]:
     module, _, name = target.rpartition(".")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        # Only the first build imports it, so what it draws or seeds must not reach the weights.
+        # Only the first use imports it, so what it draws or seeds must not reach the weights.
         with seeded(0):
             kind = getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # It is the user's code.
         raise TwopflError(
             f"Cannot import {target} ({error}). Put its file in the current folder, or install it."
         ) from error
-    # A model file names its target, and must not be able to call just anything.
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
-        raise TwopflError(f"{target} is not a subclass of torch.nn.Module. Name one that is.")
+    # A model file or a message names its target, and must not be able to call just anything.
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise TwopflError(f"{target} is not a subclass of {base.__name__}. Name one that is.")
     return kind

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,8 +19,10 @@ from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.randomness import draws, seeded
 from twopfl_flwr.learning.state import Bindings, Snapshot
 from twopfl_flwr.seeding import generator
+from twopfl_flwr.storage import checksum
 
 _ALIGNMENT = 4
+Weights = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,20 @@ class ParameterMasks:
 
     variances: NDArray[np.bool_]
     class_bias: NDArray[np.bool_]
+    frozen: NDArray[np.bool_]
+
+    def split(self, weights: Weights) -> tuple[Weights, Weights]:
+        """Those that train, and the frozen ones."""
+        if not self.frozen.any():
+            return weights, weights[:0]
+        return weights[~self.frozen], weights[self.frozen]
+
+    def join(self, trained: Weights, frozen: Weights) -> Weights:
+        if not len(frozen):
+            return trained
+        weights = np.empty(len(self.frozen), np.float32)
+        weights[~self.frozen], weights[self.frozen] = trained, frozen
+        return weights
 
 
 class Network:
@@ -47,7 +64,7 @@ class Network:
         self.parameters = [tensor for tensor in self.model.parameters() if tensor.requires_grad]
         saved = {id(tensor): tensor for tensor in self.model.state_dict(keep_vars=True).values()}
         others = [t for t in saved.values() if t.is_floating_point() and not t.requires_grad]
-        counters = self._find_counters() if self.custom else []
+        counters, self._frozen = self._counters_and_frozen() if self.custom else ([], [])
         self._tensors: list[Tensor] = [*self.parameters, *others, *counters]
         self.flat = torch.zeros(span(self._tensors), device=device)
         self._counters: list[tuple[Tensor, Tensor]] = []
@@ -60,27 +77,33 @@ class Network:
         self._bindings = Bindings(self.model) if self.custom else None
         self._as_built = Snapshot(self.model, self._tensors) if self.custom else None
         self._infers_at_random = self.custom and self.draws(training=False)
+        self.frozen_as_built = np.empty(0, np.float32)
+        if self._frozen:
+            self.frozen_as_built = self.masks.split(self.weights())[1]
 
-    def _find_counters(self) -> list[Tensor]:
-        """Integer and boolean buffers that training changes. Averaging would spoil a constant.
+    def _counters_and_frozen(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Integer and boolean buffers that training changes, and parameters that it does not.
 
-        BatchNorm's is left to restart, so that momentum=None averages over one round's batches.
+        Averaging would spoil an integer constant. BatchNorm's counter is left to restart, so that
+        momentum=None averages over one round's batches.
         """
         state = self.model.state_dict(keep_vars=True)
-        before = {
-            name: tensor.clone()
+        counters = [
+            name
             for name, tensor in state.items()
             if not (tensor.is_floating_point() or name.endswith("num_batches_tracked"))
-        }
+        ]
+        frozen = [name for name, t in self.model.named_parameters() if not t.requires_grad]
+        before = {name: state[name].clone() for name in (*counters, *frozen) if name in state}
         if not before:
-            return []
+            return [], []
         with self._trial(training=True):
             after = self.model.state_dict()
-            return [
-                state[name]
-                for name, values in before.items()
-                if name in after and not torch.equal(values, after[name])
-            ]
+            same = {n for n, old in before.items() if torch.equal(old, after.get(n, old))}
+        return (
+            [state[name] for name in counters if name not in same],
+            [state[name] for name in frozen if name in same and name not in counters],
+        )
 
     def draws(self, training: bool) -> bool:
         """Whether it has dropout or the like that draws from a generator of the CPU's."""
@@ -110,7 +133,7 @@ class Network:
             else:
                 yield values.view(tensor.shape)
 
-    def load(self, weights: NDArray[np.float32]) -> None:
+    def load(self, weights: Weights) -> None:
         if self._as_built:
             self._as_built.restore()
         # A checkpoint in format 1 holds no counters.
@@ -121,7 +144,7 @@ class Network:
         for counter, mean in self._counters:
             counter.copy_(mean.round())
 
-    def weights(self) -> NDArray[np.float32]:
+    def weights(self) -> Weights:
         for counter, view in self._counters:
             view.copy_(counter)
         return self.flat.to("cpu", copy=True).numpy()
@@ -132,14 +155,18 @@ class Network:
             self._bindings.rebind()
 
     def constants(self) -> list[Tensor]:
-        """The buffers that are not among the weights."""
+        """The frozen parameters, and the buffers that are not among the weights."""
         weights = set(map(id, self._tensors))
-        return [buffer.to_dense() for buffer in self.model.buffers() if id(buffer) not in weights]
+        buffers = [
+            buffer.to_dense() for buffer in self.model.buffers() if id(buffer) not in weights
+        ]
+        return self._frozen + buffers
 
+    @cached_property
     def masks(self) -> ParameterMasks:
         named = self.model.named_buffers()
         variances = [buffer for name, buffer in named if name.endswith("running_var")]
-        return ParameterMasks(self._mask(variances), self._mask([self.model.class_bias]))
+        return ParameterMasks(*map(self._mask, (variances, [self.model.class_bias], self._frozen)))
 
     def _mask(self, tensors: Sequence[Tensor]) -> NDArray[np.bool_]:
         wanted = set(map(id, tensors))
@@ -155,7 +182,7 @@ class Network:
         return inference_batch(self.device, size)
 
     @torch.no_grad()
-    def infer(self, images: Images) -> tuple[Tensor, Tensor]:
+    def infer(self, images: Images | Tensor) -> tuple[Tensor, Tensor]:
         """Logits and features, on the device."""
         self.model.eval()
         step = self.inference_batch
@@ -163,7 +190,8 @@ class Network:
         outputs: list[Tensor] = []
         for start in range(0, len(images), step):
             stop_if_cancelled()
-            batch = to_tensor(images[start : start + step], self.device)
+            batch = images[start : start + step]
+            batch = batch if isinstance(batch, Tensor) else to_tensor(batch, self.device)
             with seeded(start) if self._infers_at_random else nullcontext():
                 parts = self.model.logits_and_features(batch)
             # Parts kept for later would lie among freed activations, and fragment the heap.
@@ -176,7 +204,7 @@ class Network:
         return logits, features
 
 
-def initial_weights(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
+def initial_weights(spec: ModelSpec, seed: int) -> Weights:
     cpu, own_seed = torch.device("cpu"), int(generator(seed, "model").integers(2**63))
     network = Network(spec, cpu, pretrained=True, seed=own_seed)
     if network.custom:
@@ -185,6 +213,10 @@ def initial_weights(spec: ModelSpec, seed: int) -> NDArray[np.float32]:
         if not all(map(torch.equal, network.constants(), common.constants())):
             return common.weights()
     return network.weights()
+
+
+def fingerprint(weights: Weights) -> int | None:
+    return int(checksum([weights]), 16) >> 1 if len(weights) else None
 
 
 def to_tensor(images: Images, device: torch.device) -> Tensor:

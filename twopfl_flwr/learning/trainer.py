@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -18,18 +20,29 @@ from twopfl_flwr.learning.randomness import seeded
 
 log = logging.getLogger(__name__)
 _TRIALS = (1, 2)  # Their seeds. They also warm the step up for its capture.
+Batch = dict[str, Tensor]
+Forward = Callable[[Tensor], Tensor]  # From images to the logits of the model in training.
+Loss = Callable[[Forward, Batch], Tensor]
+
+
+def cross_entropy(model: Forward, batch: Batch) -> Tensor:
+    """`targets` are probabilities. `offsets` are added to the logits, for logit adjustment."""
+    return F.cross_entropy(model(batch["images"]) + batch["offsets"], batch["targets"])
 
 
 class Trainer:
-    """The step reads fixed tensors and never waits for a value, as a CUDA graph requires."""
+    """The usual step reads fixed tensors and never waits for a value, as a CUDA graph requires."""
 
     def __init__(self, network: Network, optimiser: Optimiser, batch_size: int) -> None:
         self.network = network
         self._optimiser = Momentum(network, optimiser)
         device, spec = network.device, network.spec
-        self._images = torch.zeros(batch_size, *spec.input_shape, device=device).permute(0, 3, 1, 2)
-        self._targets = torch.zeros(batch_size, spec.classes, device=device)
-        self._logit_offsets = torch.zeros(spec.classes, device=device)
+        images = torch.zeros(batch_size, *spec.input_shape, device=device)
+        self._batch = {
+            "images": images.permute(0, 3, 1, 2),
+            "targets": torch.zeros(batch_size, spec.classes, device=device),
+            "offsets": torch.zeros(spec.classes, device=device),
+        }
         self._rate = torch.zeros((), device=device)
         self._bfloat16 = optimiser.bfloat16 and _suits_bfloat16(spec, device)
         self._run: Callable[[], None] = self._step
@@ -38,44 +51,48 @@ class Trainer:
 
     def fit(
         self,
-        batches: Iterable[tuple[Tensor, Tensor]],
+        batches: Iterable[Batch],
         rates: Iterable[float],
-        offsets: Tensor,
+        loss: Loss = cross_entropy,
         seed: int = 0,
     ) -> None:
-        """Take a step per batch, from zero momentum. `offsets` join the logits in the loss."""
-        self.network.model.train()
+        """Take a step per batch, from zero momentum."""
         self._optimiser.gradient.zero_()
         self._optimiser.velocity.zero_()
-        self._logit_offsets.copy_(offsets)
-        self._seed = seed
-        for (images, targets), rate in zip(batches, rates, strict=True):
+        self._seed, model = seed, self.network.model.train()
+        for batch, rate in zip(batches, rates, strict=True):
             stop_if_cancelled()
-            self._images.copy_(images)
-            self._targets.copy_(targets)
+            if not model.training:  # Making the batch may have used it for inference.
+                model.train()
             self._rate.fill_(rate)
-            self._run()
+            if loss is cross_entropy and len(batch["images"]) == len(self._batch["images"]):
+                for name, fixed in self._batch.items():
+                    fixed.copy_(batch[name])
+                self._run()
+            else:
+                self._step(loss, batch)
+
+    @cached_property
+    def teacher(self) -> Network:
+        """A second network, for methods whose targets come from another model than they train."""
+        return Network(self.network.spec, self.network.device)
 
     def precision(self) -> torch.autocast:
         """Within it, products are as coarse as in training. Weights stay in float32."""
         kind = self.network.device.type if self._bfloat16 else "cpu"
         return torch.autocast(kind, torch.bfloat16, self._bfloat16, cache_enabled=False)
 
-    def _step(self) -> None:
-        with self.precision():
-            logits = self._forward()
-        F.cross_entropy(logits.float() + self._logit_offsets, self._targets).backward()
+    def _step(self, loss: Loss = cross_entropy, batch: Batch | None = None) -> None:
+        loss(self._forward, batch or self._batch).backward()
         self.network.rebind()
         with self.precision():
             self._optimiser.step(self._rate)
 
-    def _forward(self) -> Tensor:
-        model: Callable[[Tensor], Tensor] = self.network.model
-        if not self._draws:
-            return model(self._images)
+    def _forward(self, images: Tensor) -> Tensor:
         self._seed += 1
-        with seeded(self._seed):
-            return model(self._images)
+        with self.precision(), seeded(self._seed) if self._draws else nullcontext():
+            logits: Tensor = self.network.model(images)
+        return logits.float()
 
     @property
     def captured(self) -> bool:
@@ -109,13 +126,14 @@ class Trainer:
     def trial(self, seed: int) -> list[Tensor]:
         """A step on noise, then undone: its gradient, and how parameters and statistics moved."""
         flat, rng = self.network.flat, torch.Generator().manual_seed(seed)
-        images = torch.rand(self._images.shape, generator=rng)
-        targets = torch.randn(self._targets.shape, generator=rng).mul(3).softmax(1)
+        images = torch.rand(self._batch["images"].shape, generator=rng)
+        targets = torch.randn(self._batch["targets"].shape, generator=rng).mul(3).softmax(1)
         start = flat.clone()
         # A replay draws from the GPU's generator as it then stands, so dropout can be matched.
         with torch.random.fork_rng([flat.device] if flat.is_cuda else []):
             torch.cuda.manual_seed(seed)
-            self.fit([(images, targets)], [0.1 / (1 + seed)], targets[0], seed)
+            batch = {"images": images, "targets": targets, "offsets": targets[0]}
+            self.fit([batch], [0.1 / (1 + seed)], seed=seed)
         gradient, change = self._optimiser.velocity.to("cpu", copy=True), (flat - start).cpu()
         flat.copy_(start)
         return [gradient, *change.tensor_split([len(gradient)])]

@@ -1,75 +1,60 @@
 """checkpoint.safetensors: the weights after a round, and all else that the next one needs."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
-from twopfl_flwr.config.schema import Scale
-from twopfl_flwr.data.scales import ModelScales
+from twopfl_flwr.client.memory import contiguous
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import Profile, Weights
-from twopfl_flwr.outcomes import PhaseResult
+from twopfl_flwr.messages import Weights
 from twopfl_flwr.storage import checksum
-from twopfl_flwr.strategy.records import Progress
+from twopfl_flwr.strategy.state import RunState
 
 FORMAT = 2
+_MEMORY = "memory."
 
 
-class Ledger(BaseModel):
-    """What the result adds up over the rounds."""
-
-    phases: list[PhaseResult] = []
-    images_trained: int = 0
-    seconds: float = 0
-    timing: dict[str, float] = {}
-
-
-class Checkpoint(BaseModel):
-    name: str  # Under which sites keep the final model.
-    classes: tuple[str, ...]
-    shape: tuple[int, int, int]
-    sites: dict[str, Profile]
-    progress: Progress
-    ledger: Ledger = Ledger()
-    fingerprint: int | None = None  # Of the server's data.
-    common_scale: Scale | None = None
-    format_1: bool = False  # It began in that format, and keeps to its splits and its scaling.
-
-    @property
-    def rounds(self) -> int:
-        return self.progress.last_round.round if self.progress.last_round else 0
-
-    @property
-    def is_trained(self) -> bool:
-        last = self.progress.last_round
-        return last is not None and last.round == last.rounds
-
-    @property
-    def scales(self) -> ModelScales:
-        own = {name: site.scale for name, site in sorted(self.sites.items()) if site.scale}
-        return ModelScales.of(own, self.common_scale, per_image=self.format_1)
-
-    def serialise(self, weights: Weights) -> bytes:
-        state = np.frombuffer(self.model_dump_json().encode(), np.uint8)
-        about = {"format": str(FORMAT), "checksum": checksum([weights, state])}
-        return safetensors.numpy.save({"weights": weights, "state": state}, about)
+def serialise(state: RunState, weights: Weights) -> bytes:
+    tensors = {"weights": weights, "state": np.frombuffer(state.model_dump_json().encode(), "u1")}
+    memory = sorted(state.progress.memory.items())
+    tensors |= contiguous({_MEMORY + name: array for name, array in memory})
+    about = {"format": str(FORMAT), "checksum": checksum(tensors.values())}
+    return safetensors.numpy.save(tensors, about)
 
 
-def read(path: Path) -> tuple[Checkpoint, Weights]:
+def read(path: Path) -> tuple[RunState, Weights]:
     try:
         with safe_open(path, "numpy") as file:
             if (version := int(file.metadata()["format"])) > FORMAT:
                 raise TwopflError(f"{path} is in format {version}. Upgrade twopfl to resume it.")
-            weights, content = file.get_tensor("weights"), file.get_tensor("state")
-            if version > 1 and file.metadata()["checksum"] != checksum([weights, content]):
+            names = sorted(name for name in list(file.keys()) if name.startswith(_MEMORY))
+            tensors = {name: file.get_tensor(name) for name in ("weights", "state", *names)}
+            if version > 1 and file.metadata()["checksum"] != checksum(tensors.values()):
                 raise ValueError
-            state = Checkpoint.model_validate_json(content.tobytes())
-            state.format_1 |= version == 1
-            return state, weights
+        fields = json.loads(tensors["state"].tobytes())
+        state = RunState.model_validate(_from_format_1(fields) if version == 1 else fields)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
         raise TwopflError(
             f"{path} is damaged. Restore it, or start a new run in another out=."
         ) from error
+    state.progress.memory = {name.removeprefix(_MEMORY): tensors[name] for name in names}
+    return state, tensors["weights"]
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """The unmixing shift is dropped, and the sites estimate their class totals again."""
+    old, course = fields["progress"], fields["progress"]["course"]
+    thresholds = course["phi"] and course["phi"]["by_class"]
+    harms = bool(course["backed_off_after"]) + bool(course["stopped_after"])
+    progress = {
+        "method": {"class_bias": old["bias"], "thresholds": thresholds, "harms": harms},
+        "stopping": course["watch"] | {"ended_after": course["stages_ended_after"]},
+        "thresholds": thresholds,
+        "phase_began": 1 + sum(phase["rounds"] for phase in fields["ledger"]["phases"]),
+        "last_round": old["last_round"],
+    }
+    return fields | {"progress": progress, "format_1": True}

@@ -71,7 +71,7 @@ def show_result(result: RunResult, by_site: bool) -> None:
     if any(phase.threshold is not None for phase in phases):
         table.add_row("Pseudo-labelled %", *(percent(p.pseudo_label_ratio) for p in phases))
         table.add_row("  of which right %", *(percent(p.pseudo_label_accuracy) for p in phases))
-        table.add_row("φ", *(f"{phase.threshold:.2f}" for phase in phases))
+        table.add_row("φ", *("–" if p.threshold is None else f"{p.threshold:.2f}" for p in phases))
     table.add_row("Rounds", *(str(phase.rounds) for phase in phases))
     Console().print(table)
     if by_site:

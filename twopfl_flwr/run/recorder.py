@@ -1,4 +1,4 @@
-"""Watches the Strategy: scores each round's model, shows it, and writes it down."""
+"""Scores each round's model, shows it, and writes it down."""
 
 import logging
 import time
@@ -7,14 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from twopfl_flwr import host, scoring
-from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.data.repeats import joint_fingerprint
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices, model_file
-from twopfl_flwr.learning.network import Network
-from twopfl_flwr.messages import Scores, Weights
+from twopfl_flwr.messages import ACTIVITIES, Weights
 from twopfl_flwr.outcomes import (
     FORMAT,
     PhaseRecord,
@@ -24,11 +21,13 @@ from twopfl_flwr.outcomes import (
     RunResult,
     SiteResult,
 )
-from twopfl_flwr.run.checkpoint import Checkpoint
+from twopfl_flwr.run import checkpoint
 from twopfl_flwr.run.display import ShowRound
 from twopfl_flwr.run.folder import RunFolder
+from twopfl_flwr.statistics import Statistics
 from twopfl_flwr.stopwatch import Stopwatch
-from twopfl_flwr.strategy.tally import Tally
+from twopfl_flwr.strategy.exchange import Exchange
+from twopfl_flwr.strategy.setup import Setup
 
 log = logging.getLogger(__name__)
 _TRIAL_STEPS = 60  # A run cut to less than one default round only tries out a set-up.
@@ -36,62 +35,63 @@ _TRIAL_STEPS = 60  # A run cut to less than one default round only tries out a s
 
 class Recorder:
     def __init__(
-        self,
-        folder: RunFolder,
-        state: Checkpoint,
-        dataset: Dataset,
-        network: Network,
-        shows: Sequence[ShowRound],
-        started: float,
+        self, folder: RunFolder, setup: Setup, shows: Sequence[ShowRound], started: float
     ) -> None:
-        self._folder, self._state, self._ledger = folder, state, state.ledger
-        self._dataset, self._network, self._shows = dataset, network, shows
-        self.has_test_set = dataset.test is not None
-        self._started = started - state.ledger.seconds
-        self._clock = Stopwatch(state.ledger.timing)
+        self._folder, self._settings, self._shows = folder, setup.settings, shows
+        self._state, self._ledger = setup.state, setup.state.ledger
+        self._dataset, self._network = setup.dataset, setup.network
+        self._started = started - self._ledger.seconds
+        self._clock = Stopwatch(self._ledger.timing)
         self._clock.add({"start_up": time.perf_counter() - started})
-        self._unscored: RoundRecord | None = None
-        self._scores: Scores | None = None  # Of the last round's model.
-        self._tally = Tally(len(dataset.classes))
+        self._awaiting_sites: RoundRecord | None = None
+        # These two are of the last round's model.
+        self._accuracy: float | None = None
+        self._details: Statistics = {}
+        self._exchange: Exchange
 
-    def round_ended(self, record: RoundRecord, weights: Weights) -> None:
+    def score(self, record: RoundRecord, weights: Weights) -> None:
+        """Without a test set, the sites' replies will score this round's model."""
         with self._clock.timing("scoring"):
             self._network.load(weights)
-            if test := self._dataset.test:
-                self._scores = scoring.score(self._network, test, record.round == record.rounds)
-        if test:
-            self._write_round(record)
-        else:
-            self._unscored = record
+            if not (test := self._dataset.test):
+                self._awaiting_sites = record
+                return
+            probabilities = scoring.predict(self._network, test)
+            self._accuracy = scoring.accuracy(scoring.hits(probabilities, test.labels))
+            if record.round == record.rounds:
+                self._details = scoring.details(probabilities, test.labels)
+        self._write_round(record)
 
-    def exchange_ended(self, tally: Tally, phase: PhaseRecord | None) -> None:
-        self._tally = tally
-        self._clock.add(tally.clock.seconds)
-        self._ledger.images_trained += tally.images_trained
-        if self._unscored:
-            self._scores = scoring.total(list(tally.test.values())) if tally.test else None
-            self._write_round(self._unscored)
-            self._unscored = None
-        if phase:
-            accuracy = _accuracy(self._scores)
-            self._ledger.phases.append(PhaseResult(**phase.model_dump(), accuracy=accuracy))
+    def add(self, exchange: Exchange, ended_phase: PhaseRecord | None) -> None:
+        self._exchange, totals = exchange, exchange.totals
+        if totals["seconds"].any():
+            self._clock.add(dict(zip(ACTIVITIES, totals["seconds"].tolist(), strict=True)))
+        self._ledger.images_trained += int(totals["images_trained"])
+        if self._awaiting_sites:
+            self._accuracy, self._details = scoring.accuracy(totals["test"]), totals
+            self._write_round(self._awaiting_sites)
+            self._awaiting_sites = None
+        if ended_phase:
+            self._ledger.phases.append(
+                PhaseResult(**ended_phase.model_dump(), accuracy=self._accuracy)
+            )
 
-    def progressed(self, weights: Weights) -> None:
+    def save(self, weights: Weights) -> None:
         self._ledger.seconds = time.perf_counter() - self._started
-        self._folder.write(CHECKPOINT, self._state.serialise(weights))
-        # Now, so that the coordinator has the model even if the closing exchange never happens.
+        self._folder.write(CHECKPOINT, checkpoint.serialise(self._state, weights))
+        # Now, so that the coordinator has the model even if the final evaluation never happens.
         if self._state.is_trained:
             self._network.load(weights)
             self._save_model()
 
-    def collapse(self, settings: Settings) -> str | None:
+    def collapse(self) -> str | None:
         """Judged on training labels, as a model may be sound and still fail on unlike images."""
-        fit = scoring.total(list(self._tally.fit.values()))
-        if not scoring.is_at_chance(fit.confusion):
+        totals = self._exchange.totals
+        if not scoring.is_at_chance(totals["fit"]):
             return None
         fault = "The model does no better than chance, even on the images that it was trained on."
-        is_trial = self._state.rounds * settings.recipe.max_steps <= _TRIAL_STEPS
-        if is_trial and not scoring.is_constant(fit):
+        is_trial = self._state.rounds * self._settings.recipe.max_steps <= _TRIAL_STEPS
+        if is_trial and not scoring.is_constant(totals["fit_ranks"]):
             log.warning("%s A run this short has not learnt yet; give it more steps", fault)
             return None
         return (
@@ -99,36 +99,36 @@ class Recorder:
             "`twopfl check --preview` that the images and labels are right."
         )
 
-    def finish(self, settings: Settings, missing: list[str], delivered_bytes: int) -> RunResult:
+    def finish(self, missing: list[str], delivered_bytes: int) -> RunResult:
         """Save the result, whose presence marks a finished run."""
-        dataset, scores, by_site = self._dataset, self._scores, self._tally.test
-        sites, own_data = self._state.sites, settings.dataset.source == "sites"
+        dataset, details, exchange = self._dataset, self._details, self._exchange
+        sites, own_data = self._state.sites, self._settings.dataset.source == "sites"
         fingerprints = {name: site.fingerprint for name, site in sites.items() if own_data}
         if not (self._folder.path / MODEL).exists():
             self._save_model()
-        if not scores or not (detail := scores.detail):
+        if not details["confusion"].any():
             raise TwopflError(
                 "The model is saved, but no site that can score it answered. Start one with labels."
             )
-        val = scoring.total(list(self._tally.val.values())) if self._tally.val else None
+        val = exchange.totals["val"]
         if dataset.val:
-            val = scoring.score(self._network, dataset.val, detailed=False)
+            val = scoring.hits(scoring.predict(self._network, dataset.val), dataset.val.labels)
         result = RunResult(
-            **scoring.metrics(scores.confusion, detail).model_dump(),
+            **scoring.metrics(details).model_dump(),
             format=FORMAT,
-            scored_on="test set" if self.has_test_set else "sites",
-            val_accuracy=_accuracy(val),
+            scored_on="test set" if dataset.test else "sites",
+            val_accuracy=scoring.accuracy(val),
             seconds=time.perf_counter() - self._started,
             images_trained=self._ledger.images_trained,
             phases=self._ledger.phases,
             classes=list(dataset.classes),
-            confusion=scoring.as_table(scores.confusion, len(dataset.classes)).tolist(),
-            calibration=scoring.calibration(detail),
+            confusion=details["confusion"].astype(int).tolist(),
+            calibration=scoring.calibration(details),
             sites=[
                 SiteResult(
                     **site.model_dump(include=set(SiteResult.model_fields)),
                     type=site.type,
-                    accuracy=_accuracy(by_site.get(name)),
+                    accuracy=exchange.accuracy_by_site.get(name),
                 )
                 for name, site in sorted(sites.items())
             ],
@@ -142,7 +142,7 @@ class Recorder:
             repeats=dataset.repeats + sum(site.repeats for site in sites.values()),
             # A run begun in format 1 reads its data in that way, so no other would match it.
             fingerprint=None if self._state.format_1 else joint_fingerprint(dataset, fingerprints),
-            closing_bytes=self._tally.bytes + delivered_bytes,
+            closing_bytes=exchange.bytes + delivered_bytes,
         )
         self._folder.write(RESULT, result.serialise())
         return result
@@ -152,11 +152,7 @@ class Recorder:
         self._folder.write(MODEL, model_file.serialise(self._network, state.classes, state.scales))
 
     def _write_round(self, record: RoundRecord) -> None:
-        scored = RoundResult(**record.model_dump(), accuracy=_accuracy(self._scores))
+        scored = RoundResult(**record.model_dump(), accuracy=self._accuracy)
         self._folder.add_round(scored.model_dump())
         for show in self._shows:
             show(scored)
-
-
-def _accuracy(scores: Scores | None) -> float | None:
-    return scoring.accuracy(scores.confusion) if scores else None

@@ -1,34 +1,60 @@
-"""What the Strategy reports as it goes."""
+"""Turns an exchange's sums into the records of rounds.jsonl and result.json."""
 
-from typing import Protocol
+from collections.abc import Collection
+from typing import Any
 
-from pydantic import BaseModel
-
-from twopfl_flwr.messages import Weights
+from twopfl_flwr import scoring
+from twopfl_flwr.messages import Profile
 from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
-from twopfl_flwr.strategy.anchors import Anchors
-from twopfl_flwr.strategy.steering import Course
-from twopfl_flwr.strategy.tally import Tally
+from twopfl_flwr.strategy.exchange import Exchange
 
 
-class Progress(BaseModel):
-    """All that the Strategy carries from one round to the next, but for the weights."""
+def of_round(
+    exchange: Exchange, clients: Collection[Profile], rounds: int, seconds: float
+) -> RoundRecord:
+    totals, plan = exchange.totals, exchange.task.plan
+    labelling = _labelling(exchange, "pseudo_labels", clients)
+    if not (plan.thresholds or totals["pseudo_labels"].any()):
+        labelling = dict.fromkeys(labelling)
+    return RoundRecord(
+        round=exchange.task.round.number,
+        rounds=rounds,
+        phase=plan.phase,
+        threshold=_mean(plan.thresholds),
+        class_thresholds=plan.thresholds,
+        threshold_reason=plan.reason,
+        held_out_accuracy=scoring.accuracy(totals["held_out"]),
+        **labelling,
+        clients=len(exchange.trained),
+        missing=sorted(exchange.missing),
+        images_trained=int(totals["images_trained"]),
+        bytes=exchange.bytes,
+        seconds=seconds,
+        cpu_seconds=totals["seconds"].sum() or None,
+    )
 
-    course: Course
-    anchors: Anchors = {}
-    bias: list[float] | None = None  # From true labels.
-    shift: list[float] | None = None  # From unmixing. The model's class bias is their sum.
-    last_round: RoundRecord | None = None
+
+def of_phase(
+    exchange: Exchange, clients: Collection[Profile], name: str, rounds: int
+) -> PhaseRecord:
+    """From the exchange that sent out the phase's final model."""
+    labelling = _labelling(exchange, "phase_pseudo_labels", clients)
+    threshold = _mean(exchange.task.phase_thresholds)
+    return PhaseRecord(name=name, rounds=rounds, threshold=threshold, **labelling)
 
 
-class Observer(Protocol):
-    has_test_set: bool  # If not, the clients score each model.
+def _labelling(exchange: Exchange, statistic: str, clients: Collection[Profile]) -> dict[str, Any]:
+    """LDR is a share of all images, even of those at clients that the method leaves out."""
+    rejected, unchecked, wrong, right = exchange.totals[statistic]
+    accepted, federation = unchecked + wrong + right, exchange.task.federation
+    ratio = accepted / max(accepted + rejected, 1)
+    images = sum(client.labelled + client.unlabelled for client in clients)
+    return {
+        "ldr": (federation.labelled + ratio * federation.unlabelled) / images,
+        "pseudo_label_ratio": ratio,
+        "pseudo_label_accuracy": right / (wrong + right) if wrong + right else None,
+    }
 
-    def round_ended(self, record: RoundRecord, weights: Weights) -> None:
-        """Called once the next round has been sent, so work done here keeps no client waiting."""
 
-    def exchange_ended(self, tally: Tally, phase: PhaseRecord | None) -> None:
-        """Called with the reports on that round's model and, if it closed a phase, the record."""
-
-    def progressed(self, weights: Weights) -> None:
-        """Called when a round's updates have been averaged, and `Progress` is fit to save."""
+def _mean(thresholds: list[float] | None) -> float | None:
+    return round(sum(thresholds) / len(thresholds), 6) if thresholds else None

@@ -1,7 +1,7 @@
-"""The roll of a deployment, where sites come and go.
+"""The client manager of a deployment, where sites come and go.
 
-A site that fails in any way is struck off and asked again what it holds. It is back once it
-answers, which covers a restart, a late start and a slow round alike, and holds up nobody.
+A site that fails in any way counts as absent, and is asked again for its profile. It is back once
+it answers. That covers a restart, a late start and a slow round alike, and holds up no other site.
 """
 
 import logging
@@ -17,8 +17,8 @@ from flwr.serverapp import Grid
 from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.messages import Failure, OtherClasses, Profile
-from twopfl_flwr.strategy.exchange import TIMED_OUT, send
-from twopfl_flwr.strategy.roll import Roll
+from twopfl_flwr.strategy.clients import ClientManager
+from twopfl_flwr.strategy.transport import TIMED_OUT, send
 
 log = logging.getLogger(__name__)
 Register = Callable[[], dict[int, str]]  # The names of the sites that may join, by node.
@@ -39,7 +39,7 @@ _REASONS: dict[int, str] = {
 }
 
 
-class DeployedRoll(Roll):
+class DeployedClientManager(ClientManager):
     def __init__(
         self,
         grid: Grid,
@@ -55,7 +55,7 @@ class DeployedRoll(Roll):
         self._names: dict[int, str] = {}
         self._asked: dict[str, tuple[int, float]] = {}  # Open questions: to whom, and when.
         self._retry_at: dict[int, float] = {}
-        self._excuses: dict[str, str] = {}
+        self._absent_because: dict[str, str] = {}
         self._other_classes: dict[int, int] = {}
         self._finished = self._begun = finished
         self._attempts = 0  # At the current round.
@@ -71,7 +71,9 @@ class DeployedRoll(Roll):
         if absent := self.absent():
             log.info("Waiting for %s", listing(absent))
         while self.absent() or self._asked:
-            fresh = any(self._name(node) not in self._excuses for node, _ in self._asked.values())
+            fresh = any(
+                self._name(node) not in self._absent_because for node, _ in self._asked.values()
+            )
             patience = self._settings.timeout if fresh and not self._begun else self._settings.grace
             if time.monotonic() - started > patience:
                 break
@@ -80,7 +82,7 @@ class DeployedRoll(Roll):
             self._remind(f"Waiting for {self._absentees()}")
             self._pause()
         if not self._begun:
-            self.await_quorum(self._settings.method.phases[0].types)
+            self.await_quorum(self._settings.method.first_types)
         self._begun = True
 
     def await_quorum(self, types: Collection[ClientType]) -> None:
@@ -88,8 +90,9 @@ class DeployedRoll(Roll):
         self._refresh()
         while True:
             self._refuse_other_classes()
-            teachers = any(c.labelled and c.type in types for c in self.present.values())
-            if not (shortfall := self._shortfall(len(self.present), teachers)):
+            with_labels = any(c.labelled and c.type in types for c in self.present.values())
+            with_labels |= set(types) == {"III"}  # Such a round needs none.
+            if not (shortfall := self._shortfall(len(self.present), with_labels)):
                 return
             if time.monotonic() > deadline:
                 raise TwopflError(
@@ -107,13 +110,13 @@ class DeployedRoll(Roll):
 
     def failed(self, node: int, reply: Message) -> None:
         # Only the code is read. The text is the sender's, and has no place in our log.
-        self._strike_off(node, _REASONS.get(reply.error.code, "it went offline or crashed"))
+        self._remove(node, _REASONS.get(reply.error.code, "it went offline or crashed"))
 
     def drop(self, node: int, reason: str) -> None:
-        self._strike_off(node, f"its update was dropped, as {reason}")
+        self._remove(node, f"its update was dropped, as {reason}")
 
-    def round_stands(self, number: int, heard: int, labels_lost: bool) -> bool:
-        if not (shortfall := self._shortfall(heard, not labels_lost)):
+    def round_stands(self, number: int, answered: int, labels_lost: bool) -> bool:
+        if not (shortfall := self._shortfall(answered, not labels_lost)):
             self._attempts, self._failures = 0, {}
             return True
         self._attempts += 1
@@ -140,7 +143,9 @@ class DeployedRoll(Roll):
         return client.name if client else self._names.get(node, f"node {node}")
 
     def _absentees(self) -> str:
-        names = (f"{name} ({self._excuses.get(name, 'no answer yet')})" for name in self.absent())
+        names = (
+            f"{name} ({self._absent_because.get(name, 'no answer yet')})" for name in self.absent()
+        )
         return listing(names) or "nobody who is registered"
 
     def _shortfall(self, sites: int, with_labels: bool) -> str | None:
@@ -172,19 +177,19 @@ class DeployedRoll(Roll):
         time.sleep(_REFRESH_SECONDS)
         self._refresh()
 
-    def _strike_off(self, node: int, reason: str) -> None:
+    def _remove(self, node: int, reason: str) -> None:
         name = self._name(node)
         self.present = {key: client for key, client in self.present.items() if key != node}
-        if self._excuses.get(name) != reason:
+        if self._absent_because.get(name) != reason:
             log.warning("%s is missing: %s", name, reason)
-        self._excuses[name] = self._failures[name] = reason
+        self._absent_because[name] = self._failures[name] = reason
 
     def _refresh(self) -> None:
-        """Take in the answers that have come, and ask whoever is online and not on the roll."""
+        """Take in the answers that have come, and ask whoever is online and not present."""
         now = self._refreshed = time.monotonic()
         online, self._names = set(self._grid.get_node_ids()), self._register()
         for node in self.present.keys() - online:
-            self._strike_off(node, "it went offline, or was revoked")
+            self._remove(node, "it went offline, or was revoked")
         for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
             node, _ = self._asked.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():
@@ -196,29 +201,29 @@ class DeployedRoll(Roll):
         # A node that restarts between two looks forgets its question, so none stays open for ever.
         limit = self._settings.timeout
         self._asked = {key: ask for key, ask in self._asked.items() if now - ask[1] < limit}
-        strangers = online - self.present.keys() - {node for node, _ in self._asked.values()}
-        if due := [node for node in strangers if self._retry_at.get(node, 0) <= now]:
+        unknown = online - self.present.keys() - {node for node, _ in self._asked.values()}
+        if due := [node for node in unknown if self._retry_at.get(node, 0) <= now]:
             sent = zip(send(self._grid, self._questions(due), limit), due, strict=True)
             self._asked |= {key: (node, now) for key, node in sent if key}
 
     def _admit(self, node: int, content: RecordDict) -> None:
         with suppress(KeyError, ValueError):
             count = self._other_classes[node] = OtherClasses.unpack(content).count
-            self._strike_off(node, f"{count} of its class names are not in dataset.classes")
+            self._remove(node, f"{count} of its class names are not in dataset.classes")
             return
         self._other_classes.pop(node, None)
         client = self._profile(node, content)
         if client is None:
-            self._strike_off(node, "its answer is malformed")
+            self._remove(node, "its answer is malformed")
         elif any(other.name == client.name for other in self.present.values()):
-            self._strike_off(node, "another site has its name")
+            self._remove(node, "another site has its name")
         elif self._has_changed(client) and not self._finished:
             # It would be scored on other images than before, or on some that it has trained on.
-            self._strike_off(node, _REASONS[Failure.CHANGED])
+            self._remove(node, _REASONS[Failure.CHANGED])
         else:
             log.info("%s joined: Type %s", client.name, client.type)
-            self._excuses.pop(client.name, None)
-            self._enrol({node: client})
+            self._absent_because.pop(client.name, None)
+            self._add({node: client})
 
     def _profile(self, node: int, content: RecordDict) -> Profile | None:
         try:

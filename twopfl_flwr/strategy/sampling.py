@@ -1,4 +1,4 @@
-"""The clients that take part, and what they hold."""
+"""Client sampling, and the checks on who takes part."""
 
 import logging
 from collections import Counter
@@ -12,7 +12,7 @@ from twopfl_flwr.messages import Profile
 from twopfl_flwr.seeding import generator
 
 log = logging.getLogger(__name__)
-Roster = dict[int, Profile]  # By Flower's node id, in order of name.
+Clients = dict[int, Profile]  # By Flower's node id, in order of name.
 
 
 def fit_to_nodes(settings: Settings, nodes: int) -> Settings:
@@ -27,24 +27,24 @@ def fit_to_nodes(settings: Settings, nodes: int) -> Settings:
     return settings.but(protocol=settings.protocol.but(clients=nodes))
 
 
-def of_types(roster: Roster, types: Collection[ClientType]) -> Roster:
-    return {node: client for node, client in roster.items() if client.type in types}
+def of_types(present: Clients, types: Collection[ClientType]) -> Clients:
+    return {node: client for node, client in present.items() if client.type in types}
 
 
-def sample(roster: Roster, share: float, seed: int, round_number: int) -> Roster:
+def sample(present: Clients, share: float, seed: int, round_number: int) -> Clients:
     """Draw the same share of each type, and at least one, so that labels are never left out."""
     rng = generator(seed, "participation", round_number)
     chosen: set[int] = set()
     for kind in ("I", "II", "III"):
-        if nodes := list(of_types(roster, [kind])):
+        if nodes := list(of_types(present, [kind])):
             count = max(1, round(share * len(nodes)))
             chosen.update(nodes[position] for position in rng.permutation(len(nodes))[:count])
-    return {node: client for node, client in roster.items() if node in chosen}
+    return {node: client for node, client in present.items() if node in chosen}
 
 
-def introduce(roster: Roster, settings: Settings, classes: Sequence[str]) -> None:
+def introduce(present: Clients, settings: Settings, classes: Sequence[str]) -> None:
     """Say who is here, and refuse a federation that the method cannot start on."""
-    clients = roster.values()
+    clients = present.values()
     devices = {client.device for client in clients if client.device}
     types = Counter(client.type for client in clients)
     log.info(
@@ -57,18 +57,18 @@ def introduce(roster: Roster, settings: Settings, classes: Sequence[str]) -> Non
     )
     if settings.method.reveal_labels and types["I"] < len(clients):
         raise TwopflError(
-            f"method={settings.method.name} needs a label for every image, and some have none. "
+            f"method={settings.method.label} needs a label for every image, and some have none. "
             "Use another method."
         )
-    starters = settings.method.phases[0].types
-    teachers = [client for client in of_types(roster, starters).values() if client.labelled]
-    if not teachers:
+    starters = settings.method.first_types
+    with_labels = [client for client in of_types(present, starters).values() if client.labelled]
+    if not with_labels:
         raise TwopflError(
-            f"method={settings.method.name} learns from the labels of Type "
+            f"method={settings.method.label} learns from the labels of Type "
             f"{' or '.join(starters)} clients, and there are none. "
             "Label some images, or change protocol, protocol.mix or method."
         )
-    labels = np.sum([client.labels_by_class for client in teachers], axis=0)
+    labels = np.sum([client.labels_by_class for client in with_labels], axis=0)
     if missing := [repr(name) for name, count in zip(classes, labels, strict=True) if not count]:
         log.warning(
             "No client that trains has a label for class %s, so the model cannot learn it",

@@ -1,33 +1,11 @@
-"""What a finished model can say about unlabelled images: its guesses, and which to label next."""
-
-from dataclasses import dataclass
+"""Ranks unlabelled images by how much a label for each would help."""
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from twopfl_flwr.config.schema import Labelling
-from twopfl_flwr.data.images import Images
-from twopfl_flwr.learning.labelling import refine
-from twopfl_flwr.learning.network import Network
-from twopfl_flwr.seeding import generator
-
 LIST_LENGTH = 1000
 _CANDIDATES = 10 * LIST_LENGTH
-
-
-@dataclass(frozen=True)
-class Advice:
-    probabilities: NDArray[np.float32]
-    label_next: list[int]  # Positions, the most useful first.
-
-
-def advise(network: Network, images: Images, settings: Labelling, seed: int) -> Advice:
-    logits, features = network.infer(images)
-    probabilities = refine(logits, features, settings, anchor=None)
-    ranking = rank(logits.softmax(1).cpu(), features.cpu(), generator(seed, "label-next"))
-    return Advice(probabilities.cpu().numpy(), ranking)
 
 
 def rank(probabilities: Tensor, features: Tensor, rng: np.random.Generator) -> list[int]:

@@ -1,4 +1,4 @@
-"""Who is here, learnt by asking. In a simulation everybody is, or the job has failed."""
+"""Keeps track of which clients are present. In a simulation all are, or the job has failed."""
 
 import logging
 import time
@@ -10,17 +10,17 @@ from flwr.serverapp import Grid
 from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import DataChanged, TwopflError
 from twopfl_flwr.messages import Failure, Profile, Request
-from twopfl_flwr.strategy.exchange import POLL_SECONDS, TIMED_OUT, exchange
-from twopfl_flwr.strategy.roster import Roster
+from twopfl_flwr.strategy.sampling import Clients
+from twopfl_flwr.strategy.transport import POLL_SECONDS, TIMED_OUT, send_and_receive
 
 log = logging.getLogger(__name__)
 
 
-class Roll:
+class ClientManager:
     def __init__(self, grid: Grid, settings: Settings, known: dict[str, Profile]) -> None:
         self._grid, self._settings = grid, settings
         self.known = known  # Every client that has ever answered in this run, by name.
-        self.present: Roster = {}
+        self.present: Clients = {}
 
     def gather(self) -> None:
         """Before the first exchange and the last: get as many clients here as can be."""
@@ -29,7 +29,7 @@ class Roll:
             (client.federation_size or 1 for client in self.present.values()), default=1
         ):
             if nodes := [node for node in self._grid.get_node_ids() if node not in self.present]:
-                self._call(nodes)
+                self._ask(nodes)
             elif time.monotonic() > deadline:
                 raise TwopflError(
                     f"Only {len(self.present)} nodes joined within {self._settings.timeout:g} s. "
@@ -58,10 +58,11 @@ class Roll:
     def drop(self, node: int, reason: str) -> None:
         log.warning("Dropped the update of %s: %s", self.present[node].name, reason)
 
-    def round_stands(self, number: int, heard: int, labels_lost: bool) -> bool:
+    def round_stands(self, number: int, answered: int, labels_lost: bool) -> bool:
         """If not, it is sent again.
 
-        `heard` clients were there and did not fail. `labels_lost`: no update on true labels came.
+        `answered` clients were present and did not fail. With `labels_lost`, none sent an update
+        on true labels.
         """
         if labels_lost:
             raise TwopflError(f"Training diverged in round {number}. Lower recipe.learning_rate.")
@@ -74,9 +75,9 @@ class Roll:
         question = Request(settings=self._settings)
         return [Message(question.pack(), node, MessageType.QUERY) for node in nodes]
 
-    def _call(self, nodes: list[int]) -> None:
+    def _ask(self, nodes: list[int]) -> None:
         questions, answers = self._questions(nodes), {}
-        replies = exchange(self._grid, questions, self._settings.timeout, self.waiting)
+        replies = send_and_receive(self._grid, questions, self._settings.timeout, self.waiting)
         for node, reply in zip(nodes, replies, strict=True):
             if reply.has_error():
                 self.failed(node, reply)
@@ -85,7 +86,7 @@ class Roll:
                 raise TwopflError("These nodes are deployed sites. Set engine=deployment.")
             if self._has_changed(client):
                 raise DataChanged(client.name)
-        self._enrol(answers)
+        self._add(answers)
 
     def _has_changed(self, client: Profile) -> bool:
         before = self.known.get(client.name, client)
@@ -94,6 +95,6 @@ class Roll:
         counts = {"labels_by_class", "unlabelled", "held_out"}  # All that format 1 recorded.
         return before.model_dump(include=counts) != client.model_dump(include=counts)
 
-    def _enrol(self, answers: Roster) -> None:
+    def _add(self, answers: Clients) -> None:
         self.known |= {client.name: client for client in answers.values()}
         self.present = dict(sorted((self.present | answers).items(), key=lambda item: item[1].name))

@@ -1,0 +1,4 @@
+name: custom
+reveal_labels: false
+target: null
+arguments: {}

@@ -1,0 +1,26 @@
+"""Methods, a file each. docs/methods.md shows how to write one."""
+
+from collections.abc import Mapping
+
+from pydantic import JsonValue
+
+from twopfl_flwr.config.schema import MethodSettings, Settings
+from twopfl_flwr.learning.custom import find_class
+from twopfl_flwr.messages import Federation, Plan, Profile, Round
+from twopfl_flwr.methods.base import Method, Update
+from twopfl_flwr.methods.client import Client
+from twopfl_flwr.methods.supervised import Supervised
+from twopfl_flwr.methods.twopfl import TwoPhase
+from twopfl_flwr.statistics import Statistic
+
+__all__ = ["Client", "Method", "Plan", "Profile", "Round", "Statistic", "Supervised", "Update"]
+
+
+def method_class(settings: MethodSettings) -> type[Method]:
+    if settings.target:
+        return find_class(settings.target, Method)  # type: ignore[type-abstract]
+    return TwoPhase
+
+
+def create(settings: Settings, federation: Federation, state: Mapping[str, JsonValue]) -> Method:
+    return method_class(settings.method)(settings, federation, state)

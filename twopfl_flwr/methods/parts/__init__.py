@@ -1,0 +1,1 @@
+"""Parts that methods are built from, each with its client and server halves."""

@@ -1,0 +1,130 @@
+"""2PFL (Aladwani, Anagnostopoulos, Parambath and Deligianni, ECML PKDD 2024).
+
+Phase 1 trains on true labels. In Phases 2 and 2+, clients also train on the pseudo-labels whose
+confidence reaches φ. The poster's baselines are this method with other `method.phases`.
+"""
+
+import logging
+
+import numpy as np
+from torch import Tensor
+
+from twopfl_flwr.config.schema import Phase
+from twopfl_flwr.messages import Plan, Profile, Round
+from twopfl_flwr.methods.base import Values
+from twopfl_flwr.methods.client import Client
+from twopfl_flwr.methods.parts import alignment, back_off, thresholds
+from twopfl_flwr.methods.parts.pseudo_labels import accept, refine
+from twopfl_flwr.methods.supervised import Supervised
+from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
+
+log = logging.getLogger(__name__)
+
+
+class TwoPhase(Supervised):
+    class State(Supervised.State):
+        thresholds: list[float] | None = None  # Tuned on the last round's pseudo-labels.
+        class_factors: list[float] | None = None  # They move class totals toward `class_shares`.
+        harms: int = 0  # The first raises φ, and the second ends pseudo-labelling.
+        has_trained_at_phi: bool = False  # At the present one, so that harm can be put down to it.
+
+    state: State
+
+    def plan(self, round: Round) -> Plan:
+        phase, harms = self._phase(round.stage), self.state.harms
+        plan = Plan(phase=phase.name, types=phase.types)
+        if not phase.threshold or harms > 1 or self._is_true_label_turn(round):
+            return plan
+        settings, classes = self.settings.threshold, self.federation.classes
+        low, high = settings.range
+        if harms:
+            phis, reason = [max(high, settings.value or 0)] * classes, "raised, after harm"
+        elif phase.threshold == "fixed":
+            phis, reason = [settings.value or 0] * classes, "fixed"
+        elif phase.threshold == "linear":
+            phi = high + (low - high) * self._progress(round)
+            phis, reason = np.full(classes, phi).round(6).tolist(), f"falling from {high} to {low}"
+        elif self.state.thresholds:
+            phis, reason = self.state.thresholds, "tuned on the last round's confidences"
+        else:
+            phis, reason = [low] * classes, "the bottom of its range, until confidences are known"
+        return plan.but(unlabelled=True, thresholds=phis, reason=reason)
+
+    def statistics(self, round: Round, plan: Plan, client: Profile) -> Declared:
+        declared = super().statistics(round, plan, client)
+        if plan.thresholds:
+            shape = (self.federation.classes, thresholds.BINS)
+            declared["confidence"] = Statistic(shape=shape, limit=client.unlabelled)
+            # Held-out labels can judge a model only until it has trained on them.
+            if round.hold_out:
+                declared["changes"] = Statistic(shape=(3,), limit=client.held_out, everyone=True)
+        return declared
+
+    def update(self, round: Round, plan: Plan, totals: Statistics) -> None:
+        super().update(round, plan, totals)
+        if "confidence" in totals and totals["confidence"].any():
+            confidence = totals["confidence"]
+            self.state.thresholds = thresholds.tune(confidence, *self.settings.threshold.range)
+            if shares := self.settings.class_shares:
+                self.state.class_factors = alignment.factors(confidence.sum(1), shares)
+        if "changes" in totals:
+            self._back_off(round, totals["changes"])
+
+    def evaluate(self, client: Client) -> Values:
+        values = dict(super().evaluate(client))
+        if client.is_asked_for("changes"):
+            right = client.held_out_probabilities.argmax(1) == client.held_out.labels
+            if "right_before" in client.memory:
+                values["changes"] = back_off.changes(client.memory["right_before"], right)
+            client.memory.setdefault("right_before", right)
+        return values
+
+    def predict(self, client: Client) -> Tensor:
+        totals = client.memory.get("class_totals")
+        if totals is not None and self.state.class_factors:
+            totals = alignment.rescale(totals, self.state.class_factors)
+        return refine(*client.outputs, self.recipe.labelling, totals)
+
+    def train(self, client: Client) -> Values | None:
+        if not (client.plan.thresholds and len(client.unlabelled)):
+            return super().train(client)
+        probabilities = self.predict(client)
+        confidence = thresholds.histogram(probabilities)
+        if self.recipe.labelling.align or self.settings.class_shares:
+            client.memory["class_totals"] = confidence.sum(1)
+        self.fit(client, accept(probabilities, client.plan.thresholds), self.recipe.strong)
+        return {"confidence": confidence}
+
+    def _phase(self, stage: int) -> Phase:
+        return next(phase for phase in self.settings.method.phases if stage in phase.stages)
+
+    def _is_true_label_turn(self, round: Round) -> bool:
+        """With plenty of labels, every other round after Phase 1 uses them alone, as does the last.
+
+        A few labels are soon memorised, and a round on them alone would only undo the others.
+        """
+        least, lengths = self.recipe.alternate_from, round.stage_lengths
+        alternates = (
+            least is not None and self.federation.labelled >= least and sum(lengths[1:]) > 1
+        )
+        return alternates and round.stage > 0 and (sum(lengths) - round.number) % 2 == 0
+
+    def _progress(self, round: Round) -> float:
+        """From 0 at the first round with pseudo-labels to 1 at the last."""
+        lengths = round.stage_lengths
+        labelling = [n * bool(self._phase(stage).threshold) for stage, n in enumerate(lengths)]
+        done = round.number - 1 - sum(lengths[: round.stage]) + sum(labelling[: round.stage])
+        return done / max(sum(labelling) - 1, 1)
+
+    def _back_off(self, round: Round, changes: Floats) -> None:
+        state, tests = self.state, sum(round.stage_lengths[:2]) - 1
+        harmed = state.has_trained_at_phi and back_off.shows_harm(changes, tests)
+        state.has_trained_at_phi = not harmed
+        if harmed:
+            state.harms += 1
+            log.warning(
+                "Pseudo-labels do harm: of %d held-out images, the model has lost %d that it had "
+                "right before them, and gained %d. %s",
+                *(changes.sum(), *changes[:2]),
+                "Going on with true labels only" if state.harms > 1 else "Raising φ to its highest",
+            )

@@ -1,0 +1,83 @@
+"""Trains a run's model, scores it, and leaves it with the sites."""
+
+import logging
+from contextlib import ExitStack
+
+from flwr.app import ArrayRecord, ConfigRecord
+from flwr.serverapp import Grid
+
+from twopfl_flwr.client.artifacts import keep_advice
+from twopfl_flwr.client.site import Site
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import cores
+from twopfl_flwr.layout import MODEL
+from twopfl_flwr.learning import devices
+from twopfl_flwr.messages import Weights
+from twopfl_flwr.outcomes import RunResult
+from twopfl_flwr.run import board, display
+from twopfl_flwr.run.folder import RunFolder
+from twopfl_flwr.run.recorder import Recorder
+from twopfl_flwr.strategy import TwoPFL
+from twopfl_flwr.strategy.delivery import deliver
+from twopfl_flwr.strategy.setup import Setup
+from twopfl_flwr.strategy.transport import send_and_receive
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    grid: Grid, setup: Setup, folder: RunFolder, resumed: Weights | None, started: float
+) -> RunResult:
+    settings, state, clients = setup.settings, setup.state, setup.clients
+    if state.rounds:
+        log.info("Resuming after round %d", state.rounds)
+    folder.keep_rounds(max(state.rounds - 1, 0))
+    setup.build_model()
+    with ExitStack() as stack:
+        shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
+        if settings.tensorboard:
+            shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
+        strategy = TwoPFL(setup, resumed)
+        recorder = Recorder(folder, setup, shows, started)
+        weights = strategy.weights(_rounds(grid, setup, strategy, recorder))
+    if fault := recorder.collapse():
+        # The checkpoint keeps the weights. Resuming would not help, so is not offered.
+        (folder.path / MODEL).unlink(missing_ok=True)
+        folder.release()
+        raise TwopflError(fault)
+    kept = deliver(grid, setup, weights)
+    # A site may have come back too late for the model.
+    unserved = {client.name for client in clients.present.values()} - kept
+    missing = sorted({*clients.absent(), *unserved}) if settings.engine == "deployment" else []
+    if settings.dataset.source == "files":
+        # The clients are done, and their cores are free.
+        devices.prepare_thread(min(cores(), settings.workers or cores()))
+        keep_advice(folder.path, setup.network, Site.of("all", setup.dataset), settings)
+        devices.prepare_thread(settings.threads)
+    return recorder.finish(missing, len(kept) * weights.nbytes)
+
+
+def _rounds(grid: Grid, setup: Setup, strategy: TwoPFL, recorder: Recorder) -> ArrayRecord:
+    """Flower's loop over the Strategy's four hooks, with checkpoints and less waiting.
+
+    Each model is scored while the clients train the next, and replies are read as they come.
+    """
+    strategy.summary()
+    arrays, state = strategy.initial_arrays, setup.state
+    unscored = state.progress.last_round
+    while not strategy.is_finished:
+        number, is_trained = state.rounds + 1, state.is_trained
+        configure = strategy.configure_evaluate if is_trained else strategy.configure_train
+        messages = configure(number, arrays, ConfigRecord(), grid)
+        replies = send_and_receive(grid, messages, setup.settings.timeout, setup.clients.waiting)
+        if unscored:
+            recorder.score(unscored, strategy.weights(arrays))
+            unscored = None
+        if is_trained:
+            if strategy.aggregate_evaluate(number, replies) is not None:
+                recorder.add(strategy.exchange, strategy.ended_phase)
+        elif averaged := strategy.aggregate_train(number, replies)[0]:
+            arrays, unscored = averaged, state.progress.last_round
+            recorder.add(strategy.exchange, strategy.ended_phase)
+            recorder.save(strategy.weights(arrays))
+    return arrays

@@ -1,0 +1,67 @@
+"""Which statistics each client is asked for. client/work.py measures those of every method."""
+
+from dataclasses import dataclass
+
+from twopfl_flwr import scoring
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.messages import ACTIVITIES, Profile, Task
+from twopfl_flwr.methods import Method
+from twopfl_flwr.statistics import Declared, Statistic
+
+_FIT_SAMPLE = 100
+_MOST_STEPS = 100  # Times the recipe's, as a method may take more.
+
+
+@dataclass(frozen=True)
+class Requests:
+    method: Method
+    task: Task
+    is_final: bool  # The model is the last, and nobody trains.
+    sites_score: bool  # The server has no test set.
+    held_out_is_unseen: bool  # The model has not trained on the held-out labels.
+
+    def of(self, client: Profile, trains: bool) -> Declared:
+        """Every client gets the same names. What it is not to send has a limit of 0."""
+        # A client that the method leaves out only scores the model.
+        takes_part = client.type in self.task.settings.method.types
+        common = self._scores(client, takes_part) | self._training(client, trains)
+        own = {}
+        if not self.is_final:
+            own = self.method.statistics(self.task.round, self.task.plan, client)
+        for name, statistic in own.items():
+            if name in common:
+                raise TwopflError(f"The name of the statistic {name!r} is taken. Choose another.")
+            is_asked = trains or (takes_part and statistic.everyone)
+            common[name] = statistic.but(limit=statistic.limit * is_asked)
+        is_timed = self.task.settings.engine != "deployment" and any(
+            s.limit for s in common.values()
+        )
+        return common | {"seconds": Statistic(shape=(len(ACTIVITIES),), limit=1e9 * is_timed)}
+
+    def _training(self, client: Profile, trains: bool) -> Declared:
+        recipe = self.task.settings.recipe
+        images = _MOST_STEPS * recipe.max_steps * recipe.batch_size
+        return {
+            "weight": Statistic(limit=trains * self.method.weight_limit(client)),
+            "images_trained": Statistic(limit=trains * images),
+            "pseudo_labels": Statistic(shape=(4,), limit=trains * (images + client.unlabelled)),
+        }
+
+    def _scores(self, client: Profile, takes_part: bool) -> Declared:
+        """`fit` is measured on a sample of the labels that the model was trained on."""
+        task, classes = self.task, self.task.federation.classes
+        tests = self.is_final or (self.sites_score and task.round.number > 1)
+        sample = self.is_final * min(client.labelled, _FIT_SAMPLE)
+        images = {
+            "held_out": self.held_out_is_unseen * takes_part * client.held_out,
+            "test": tests * client.scored_on,
+            "val": self.is_final * client.validated_on,
+            "fit": sample,
+        }
+        unlabelled = bool(task.phase_thresholds) * takes_part * client.unlabelled
+        declared = {name: Statistic(shape=(classes, 2), limit=n) for name, n in images.items()}
+        declared["fit_ranks"] = Statistic(shape=(classes, 3), limit=sample**2)
+        declared["phase_pseudo_labels"] = Statistic(shape=(4,), limit=unlabelled)
+        if self.is_final and self.sites_score:
+            declared |= scoring.declare_details(classes, client.scored_on)
+        return declared

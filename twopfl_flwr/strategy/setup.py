@@ -1,0 +1,152 @@
+"""What comes before the first round: the server's data, the clients, and what all must agree on."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from typing import Self
+
+from flwr.serverapp import Grid
+
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.data.holdout import check_scorable
+from twopfl_flwr.data.images import Dataset
+from twopfl_flwr.data.scales import common_scale
+from twopfl_flwr.data.sites import read_server
+from twopfl_flwr.data.sources import server_data
+from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError
+from twopfl_flwr.learning import devices
+from twopfl_flwr.learning.frozen import as_trained
+from twopfl_flwr.learning.network import Network, initial_weights
+from twopfl_flwr.messages import Weights
+from twopfl_flwr.run.folder import new_name, with_absolute_paths
+from twopfl_flwr.strategy.clients import ClientManager
+from twopfl_flwr.strategy.deployed_clients import DeployedClientManager, Register
+from twopfl_flwr.strategy.sampling import fit_to_nodes, introduce
+from twopfl_flwr.strategy.state import RunState
+
+log = logging.getLogger(__name__)
+
+
+class Setup:
+    """Call `gather`, then `agree`, then `build_model`."""
+
+    state: RunState
+    network: Network
+
+    def __init__(
+        self,
+        grid: Grid,
+        settings: Settings,
+        register: Register = dict,
+        resumed: RunState | None = None,
+        is_finished: bool = False,
+    ) -> None:
+        devices.prepare_thread(settings.threads)
+        self._device = devices.select_devices(settings.device)[0]
+        self._deployed, self._is_finished = settings.engine == "deployment", is_finished
+        self.settings, self._resumed = settings, resumed
+        if resumed:
+            self._adopt(resumed)
+        # Loading before any client is asked makes the one download that they all then read.
+        self.dataset = _load(self.settings)
+        known, classes = resumed.sites if resumed else {}, len(self.dataset.classes)
+        self.clients = (
+            DeployedClientManager(grid, self.settings, known, classes, register, is_finished)
+            if self._deployed
+            else ClientManager(grid, self.settings, known)
+        )
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+
+    @classmethod
+    def without_folder(cls, grid: Grid, words: Sequence[str]) -> Self:
+        scratch = tempfile.TemporaryDirectory()  # For the memory of simulated clients.
+        setup = cls(grid, with_absolute_paths(compose(words).but(out=scratch.name)))
+        setup._scratch = scratch
+        setup.gather()
+        setup.agree()
+        setup.build_model()
+        return setup
+
+    def gather(self) -> None:
+        self.clients.gather()
+        if not self._deployed:
+            self.settings = fit_to_nodes(self.settings, len(self.clients.present))
+        if self._resumed and not (self._deployed and self._is_finished):
+            self._check_unchanged(self._resumed)
+
+    def agree(self) -> None:
+        """Refuses a federation that cannot train."""
+        introduce(self.clients.present, self.settings, self.dataset.classes)
+        clients = self.clients.known.values()
+        if self._device.type == "cuda" and all(client.device == "cpu" for client in clients):
+            log.warning(
+                "This machine has a GPU, but Flower gave it to no client. "
+                "Add client-resources-num-gpus=0.1 to --federation-config"
+            )
+        check_scorable(self.dataset, (client.scored_on for client in clients))
+        if self.dataset.test is None:
+            log.info(
+                "No test set: accuracy is measured on %d images that sites keep out of training",
+                sum(client.scored_on for client in clients),
+            )
+        self._adopt(self._resumed or self._first_state())
+        if self._deployed and self.dataset.scale:
+            self.dataset = _load(self.settings)  # On the scale that the sites have now agreed.
+
+    def build_model(self) -> None:
+        dataset = self.dataset.with_channels(self.state.shape[2])
+        spec, self.dataset = as_trained(self.settings.model, dataset, self._device)
+        self.network = Network(spec, self._device)
+
+    def weights(self, resumed: Weights | None) -> Weights:
+        """Those to start from. The network completes a format 1 checkpoint of a custom model."""
+        spec, seed = self.network.spec, self.settings.seed
+        self.network.load(initial_weights(spec, seed) if resumed is None else resumed)
+        return self.network.weights()
+
+    def _adopt(self, state: RunState) -> None:
+        """The settings carry what the run has fixed for all its sites to them."""
+        self.state, dataset = state, self.settings.dataset.but(format_1=state.format_1)
+        if self._deployed and dataset.is_own:  # Simulated sites work these out alike.
+            dataset = dataset.but(channels=state.shape[2], common_scale=state.common_scale)
+        self.settings = self.settings.but(dataset=dataset)
+
+    def _check_unchanged(self, state: RunState) -> None:
+        """The client manager has compared each client's own data."""
+        dataset, present = self.dataset, {client.name for client in self.clients.present.values()}
+        if not self._deployed and (gone := state.sites.keys() - present):
+            raise DataChanged(min(gone))
+        before = state.classes, state.shape[:2], state.fingerprint or dataset.fingerprint
+        if before != (dataset.classes, dataset.train.images.shape[:2], dataset.fingerprint):
+            raise DataChanged("the test set" if dataset.test else "the federation")
+
+    def _first_state(self) -> RunState:
+        sites, (height, width, _) = self.clients.known, self.dataset.train.images.shape
+        channels = self.settings.dataset.channels or max(site.channels for site in sites.values())
+        state = RunState(
+            name=new_name(self.settings),
+            classes=self.dataset.classes,
+            shape=(height, width, channels),
+            sites={},
+            fingerprint=self.dataset.fingerprint,
+            common_scale=common_scale(site.scale for site in sites.values()),
+        )
+        for name, site in sites.items():
+            if site.scale and (misfit := site.scale.misfit(state.common_scale)):
+                raise DataProblems(name, [misfit])
+        state.sites = sites  # Shared, so that a site which joins late is saved too.
+        return state
+
+
+def _load(settings: Settings) -> Dataset:
+    if settings.engine == "deployment" and settings.dataset.is_own:
+        dataset = read_server(settings.dataset)
+    else:
+        dataset = server_data(settings.dataset, settings.search)
+    if settings.class_shares and len(settings.class_shares) != len(dataset.classes):
+        raise TwopflError(
+            f"class_shares has {len(settings.class_shares)} numbers. Give one for each class: "
+            f"{', '.join(dataset.classes)}."
+        )
+    return dataset

@@ -1,0 +1,57 @@
+"""All that the server carries from one round to the next, but for the weights."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field, JsonValue
+
+from twopfl_flwr.config.schema import Scale
+from twopfl_flwr.data.scales import ModelScales
+from twopfl_flwr.messages import Profile
+from twopfl_flwr.outcomes import PhaseResult, RoundRecord
+from twopfl_flwr.strategy.schedule import EarlyStopping
+
+
+class Progress(BaseModel):
+    method: dict[str, JsonValue] = {}  # Its state.
+    memory: dict[str, Any] = Field(
+        default={}, exclude=True
+    )  # Its arrays, which are saved as tensors.
+    stopping: EarlyStopping = EarlyStopping()
+    thresholds: list[float] | None = None  # The last that were used.
+    phase_began: int = 1  # The first round of the current phase.
+    last_round: RoundRecord | None = None
+
+
+class Ledger(BaseModel):
+    """What the result adds up over the rounds."""
+
+    phases: list[PhaseResult] = []
+    images_trained: int = 0
+    seconds: float = 0
+    timing: dict[str, float] = {}
+
+
+class RunState(BaseModel):
+    name: str  # Under which sites keep the final model.
+    classes: tuple[str, ...]
+    shape: tuple[int, int, int]
+    sites: dict[str, Profile]
+    progress: Progress = Progress()
+    ledger: Ledger = Ledger()
+    fingerprint: int | None = None  # Of the server's data.
+    common_scale: Scale | None = None
+    format_1: bool = False  # It began in that format, and keeps to its splits and its scaling.
+
+    @property
+    def rounds(self) -> int:
+        return self.progress.last_round.round if self.progress.last_round else 0
+
+    @property
+    def is_trained(self) -> bool:
+        last = self.progress.last_round
+        return last is not None and last.round == last.rounds
+
+    @property
+    def scales(self) -> ModelScales:
+        own = {name: site.scale for name, site in sorted(self.sites.items()) if site.scale}
+        return ModelScales.of(own, self.common_scale, per_image=self.format_1)

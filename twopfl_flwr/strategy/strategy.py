@@ -1,0 +1,230 @@
+"""The Strategy. It runs any method, with one exchange a round."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from torch import nn
+
+from twopfl_flwr import methods, scoring
+from twopfl_flwr.messages import Federation, Plan, Profile, Task, Weights, from_record, to_record
+from twopfl_flwr.outcomes import PhaseRecord
+from twopfl_flwr.strategy import records
+from twopfl_flwr.strategy.exchange import Exchange
+from twopfl_flwr.strategy.requests import Requests
+from twopfl_flwr.strategy.sampling import of_types, sample
+from twopfl_flwr.strategy.schedule import Schedule
+from twopfl_flwr.strategy.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+class TwoPFL(Strategy):
+    """It counts the rounds itself, and ignores `server_round`.
+
+    So it goes on from a checkpoint, sends a round again that too few clients answered, and sends
+    nothing once it is finished. The replies of a round also report on the model that was sent, so
+    only the final model needs an exchange for evaluation.
+    """
+
+    def __init__(self, setup: Setup, weights: Weights | None = None) -> None:
+        self._setup, self._settings, self._clients = setup, setup.settings, setup.clients
+        self._state, self._progress = setup.state, setup.state.progress
+        self._schedule = Schedule(self._settings, self._progress.stopping)
+        masks = setup.network.masks
+        self._variances = masks.variances[~masks.frozen]
+        self._class_bias = masks.class_bias[~masks.frozen]
+        trained, self._frozen = masks.split(setup.weights(weights))
+        self.initial_arrays = to_record(trained)
+        self.exchange: Exchange  # The latest.
+        self.ended_phase: PhaseRecord | None = None  # The one whose final model it judged.
+        self.is_finished = False
+        # Of the attempts at the current round.
+        self._started: float | None = None
+        self._bytes = 0
+
+    @classmethod
+    def connect(cls, grid: Grid, *settings: str) -> Self:
+        """For a ServerApp of your own. `settings` are the words of `twopfl run`."""
+        return cls(Setup.without_folder(grid, settings))
+
+    @property
+    def num_rounds(self) -> int:
+        return len(self._schedule)
+
+    def weights(self, arrays: ArrayRecord) -> Weights:
+        """All of them, as `arrays` lacks the frozen ones."""
+        return self._setup.network.masks.join(_vector(arrays), self._frozen)
+
+    def model(self, arrays: ArrayRecord) -> nn.Module:
+        """It takes images scaled to 0–1. The next call reuses it."""
+        self._setup.network.load(self.weights(arrays))
+        return self._setup.network.model.eval()
+
+    def summary(self) -> None:
+        settings = self._settings
+        names = settings.method.label, settings.recipe.name, settings.model.name
+        log.info("method=%s recipe=%s model=%s: %d rounds", *names, sum(settings.rounds))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        if self._state.is_trained:
+            return []
+        self._started = self._started or time.perf_counter()
+        settings, clients = self._settings, self._clients
+        current = self._schedule.round(self._state.rounds + 1)
+        clients.await_quorum(self._method().plan(current).types)
+        method = self._method()  # Clients may have joined.
+        plan = method.plan(current)
+        eligible = of_types(clients.present, plan.types)
+        sampled = sample(eligible, settings.participation, settings.seed, current.number)
+        sizes = {node: size for node, client in sampled.items() if (size := _size(client, plan))}
+        task = self._task(method, plan)
+        if settings.recipe.equal_steps and sizes:
+            # If large clients took more steps as well as weighing more, their classes would win.
+            alone = (
+                sum(c.type in plan.types and _size(c, plan) > 0 for c in clients.known.values())
+                == 1
+            )
+            task = task.but(
+                steps=settings.recipe.steps_for(sum(sizes.values()) / len(sizes), alone)
+            )
+        # The largest go first, so that no worker is left with one at the end. Clients that sit out
+        # still report, or rounds would be judged on different images.
+        nodes = sorted(clients.present, key=lambda node: -sizes.get(node, 0))
+        return self._send(method, task, arrays, {node: node in sizes for node in nodes})
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._state.is_trained:
+            return None, None
+        exchange, progress = self.exchange, self._progress
+        method, task = exchange.method, exchange.task
+        updates = exchange.read(replies, self._variances)
+        average = method.aggregate(task.round, updates)
+        deque(updates, maxlen=0)  # The method need not have read them all.
+        labels_lost = {*task.plan.types} != {"III"} and not any(
+            c.labelled for c in exchange.trained
+        )
+        if not self._settle(labels_lost):
+            return None, None
+
+        method.update(task.round, task.plan, exchange.totals)
+        progress.method, progress.memory = method.state.model_dump(mode="json"), method.memory
+        progress.thresholds = task.plan.thresholds or progress.thresholds
+        if (accuracy := scoring.accuracy(exchange.totals["held_out"])) is not None:
+            self._schedule.observe(task.round.number, accuracy)
+        seconds, self._started = time.perf_counter() - (self._started or 0), None
+        known = self._clients.known.values()
+        progress.last_round = records.of_round(exchange, known, len(self._schedule), seconds)
+        weights = np.array(exchange.weights if average is None else average, np.float32)
+        weights[self._class_bias] = method.class_bias() or 0
+        return to_record(weights), _metrics(**progress.last_round.model_dump())
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        if self.is_finished or not self._state.is_trained:
+            return []
+        if not self._started:
+            self._started = time.perf_counter()
+            self._clients.gather()
+        self._clients.await_quorum(self._settings.method.types)
+        method = self._method()
+        task = self._task(method, method.plan(self._schedule.round(self._state.rounds)))
+        return self._send(method, task, arrays, dict.fromkeys(self._clients.present, False))
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if self.is_finished or not self._state.is_trained:
+            return None
+        deque(self.exchange.read(replies, self._variances), maxlen=0)
+        self.is_finished = self._settle(labels_lost=False)
+        accuracy = scoring.accuracy(self.exchange.totals["test"])
+        return _metrics(accuracy=accuracy) if self.is_finished else None
+
+    def _method(self) -> methods.Method:
+        used = [c for c in self._clients.known.values() if c.type in self._settings.method.types]
+        federation = Federation(
+            labels_by_class=np.sum([client.labels_by_class for client in used], 0).tolist(),
+            unlabelled=sum(client.unlabelled for client in used),
+        )
+        method = methods.create(self._settings, federation, self._progress.method)
+        method.memory = dict(self._progress.memory)
+        return method
+
+    def _task(self, method: methods.Method, plan: Plan) -> Task:
+        """The final evaluation counts as one more round, with the last one's plan."""
+        number, last = self._state.rounds + 1, len(self._schedule)
+        thresholds = None
+        if self._ends_phase(plan):
+            # A phase before any pseudo-label is judged at the first thresholds to come.
+            later = (method.plan(self._schedule.round(n)) for n in range(number, last + 1))
+            first = (coming.thresholds for coming in later if coming.thresholds)
+            thresholds = self._progress.thresholds or next(first, None)
+        return Task(
+            settings=self._settings,
+            run=self._state.name,
+            round=self._schedule.round(min(number, last)).but(number=number),
+            plan=plan,
+            federation=method.federation,
+            state=self._progress.method,
+            phase_thresholds=thresholds,
+        )
+
+    def _ends_phase(self, plan: Plan) -> bool:
+        """Whether the model that goes out with this plan is the last of a phase."""
+        last = self._progress.last_round
+        return last is not None and (self._state.is_trained or last.phase != plan.phase)
+
+    def _send(
+        self, method: methods.Method, task: Task, arrays: ArrayRecord, trains: dict[int, bool]
+    ) -> list[Message]:
+        done = self._state.rounds
+        requests = Requests(
+            method,
+            task,
+            is_final=self._state.is_trained,
+            sites_score=self._setup.dataset.test is None,
+            held_out_is_unseen=done > 0 and self._schedule.round(done).hold_out,
+        )
+        self.exchange = Exchange(requests, self._clients, trains, _vector(arrays), self._frozen)
+        return self.exchange.messages
+
+    def _settle(self, labels_lost: bool) -> bool:
+        """Whether enough clients have answered. If not, nothing changes."""
+        exchange, progress, number = self.exchange, self._progress, self._state.rounds + 1
+        self._bytes += exchange.bytes
+        if not self._clients.round_stands(number, exchange.sound, labels_lost):
+            return False
+        exchange.bytes, self._bytes, self.ended_phase = self._bytes, 0, None
+        if progress.last_round and self._ends_phase(exchange.task.plan):
+            name, rounds = progress.last_round.phase, number - progress.phase_began
+            self.ended_phase = records.of_phase(
+                exchange, self._clients.known.values(), name, rounds
+            )
+            progress.phase_began = number
+        return True
+
+
+def _size(client: Profile, plan: Plan) -> int:
+    """The most images that it has to train on."""
+    return client.labelled + plan.unlabelled * client.unlabelled
+
+
+def _vector(arrays: ArrayRecord) -> Weights:
+    """A wrapping strategy's arithmetic may have widened it."""
+    return from_record(arrays).astype(np.float32, copy=False)
+
+
+def _metrics(**fields: object) -> MetricRecord:
+    return MetricRecord({k: v for k, v in fields.items() if isinstance(v, int | float)})
