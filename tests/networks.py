@@ -101,3 +101,25 @@ class Growing(Linear):
         if self.training:
             self.mean = images.mean((0, 1, 2))
         return super().forward(images)
+
+
+class Projecting(nn.Linear):
+    def __init__(self, classes):
+        super().__init__(256, classes)
+        self.fixed = nn.Parameter(torch.randn(64, 256) / 4, requires_grad=False)
+
+    def forward(self, images):
+        return super().forward((images.flatten(1) - 0.3) @ self.fixed)
+
+
+class Drifting(Linear):
+    def __init__(self, classes, every):
+        super().__init__(classes)
+        self.ema = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.every, self.calls = every, 0
+
+    def forward(self, images):
+        self.calls += 1
+        if self.training and self.calls % self.every == 0:
+            self.ema.data += 1
+        return super().forward(images)

@@ -6,13 +6,15 @@ import pytest
 from twopfl_flwr.config.compose import CONF_DIR, compose, split_words
 from twopfl_flwr.errors import TwopflError
 
+CUSTOM = {"model": "model.target=a.B", "method": "method.target=twopfl_flwr.methods.Supervised"}
+
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("sede=1", "Unknown setting 'sede'. Did you mean 'seed'"),
         ("+protocol.client=3", "Did you mean 'protocol.clients'"),
-        ("dataset=cifar", "Unknown dataset 'cifar'. Choose from: digits, emnist"),
+        ("dataset=cifar", "Unknown dataset 'cifar'. Choose from: cifar10, cifar100, digits"),
         ("dataset=_base", "Unknown dataset"),
         ("seed", "Write key=value"),
         ("seed=0,1", "twopfl run -m"),
@@ -34,6 +36,13 @@ from twopfl_flwr.errors import TwopflError
         ("~seed", "^seed is missing"),
         ("recipe.epochs=1e308", "less than or equal"),
         ("method=fedavg method.phases.0.stages=[1]", "must cover stages"),
+        ("method=custom", "goes with method.target"),
+        ("method=custom method.target=os.system", "not a subclass of Method"),
+        ("method=custom method.target=no.Such", "Cannot import no.Such"),
+        ("method=sage +method.arguments.kapa=1", "no argument 'kapa'. It has: .*kappa"),
+        ("method=sage +method.arguments.threshold=2", "method.arguments.threshold=2 is not valid"),
+        ("+method.arguments.x=1", "has no arguments"),
+        ("+recipe.removed={}", "Unknown setting"),
         ("seed=${nothing}", "nothing"),
     ],
 )
@@ -53,7 +62,8 @@ def test_a_bad_setting_is_named(words, message):
 def test_every_option_composes_under_its_own_name(option):
     group, name = option.split("=")
     chosen = getattr(
-        compose([option, "dataset.root=/data", *["model.target=a.B"] * (name == "custom")]), group
+        compose([option, "dataset.root=/data", *[CUSTOM[group] for _ in {name} & {"custom"}]]),
+        group,
     )
     assert (chosen.source if group == "dataset" else chosen.name) == name
 

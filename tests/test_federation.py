@@ -10,9 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 from omegaconf import OmegaConf
-from twopfl_flwr.strategy.steering import Steering
 
-from twopfl_flwr.client import handlers, simulation, work
+from twopfl_flwr.client import handlers, simulation
 from twopfl_flwr.config.compose import compose, validate
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Labelled
@@ -21,7 +20,7 @@ from twopfl_flwr.data.sources import load_dataset
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
-from twopfl_flwr.strategy import twopfl
+from twopfl_flwr.methods.twopfl import TwoPhase
 
 
 def test_a_run_learns_and_records_itself(run):
@@ -195,57 +194,16 @@ def test_running_out_of_gpu_memory_names_the_setting(run, monkeypatch):
 
 
 def test_every_round_is_validated_on_the_same_images(run, monkeypatch):
-    judged, conclude = [], Steering.conclude
+    judged, update = [], TwoPhase.update
 
-    def note(self, number, phi, tally):
-        judged.append(tally.held_out)
-        conclude(self, number, phi, tally)
+    def note(self, round, plan, totals):
+        judged.append(totals["held_out"].sum())
+        update(self, round, plan, totals)
 
-    monkeypatch.setattr(Steering, "conclude", note)
+    monkeypatch.setattr(TwoPhase, "update", note)
     run("participation=0.3", "rounds=[3,2,1]")
     assert judged[1] > 0
     assert judged[1:] == [judged[1]] * 5
-
-
-def test_a_client_that_trains_alone_takes_more_steps(run):
-    job = run(
-        "protocol=one-labelled",
-        "recipe.alternate_from=0",
-        "recipe.epochs=9",
-        "recipe.alone=3",
-        "threshold.range=[0,0]",
-    )
-    steps = [(r["clients"], r["images_trained"] / r["clients"] / 32) for r in job.rounds]
-    assert steps == [(1, 18), (1, 18), (10, 6), (1, 18), (10, 6), (1, 18)]
-
-
-def test_true_labels_are_distorted_as_far_as_their_class_is_scarce(run, npz, monkeypatch):
-    lessons, batches = [], work.batches
-    monkeypatch.setattr(work, "batches", lambda *given: lessons.append(given[0]) or batches(*given))
-    labels = np.repeat([0, 1, 2], [2, 50, 1748])
-    run(
-        *npz(count=1800, train_labels=labels),
-        "protocol.clients=1",
-        "rounds=[1,0,0]",
-        "recipe.scarce=1",
-    )
-    (lesson,) = lessons
-    assert lesson.distortion == pytest.approx(np.array([0.9, 0.5, 0])[lesson.targets.argmax(1)])
-
-
-def test_the_saved_model_holds_the_shift_and_sites_are_asked_from_the_end_of_phase_1(
-    run, monkeypatch
-):
-    asked = []
-
-    def unmix(shift, sites, *_):
-        asked.append(len(sites))
-        return [99] + [0] * 9 if len(asked) == 5 else None
-
-    monkeypatch.setattr(twopfl, "unmix", unmix)
-    job = run("protocol.clients=6", "protocol.mix=[1,0,5]", "protocol.alpha=99", "rounds=[3,1,1]")
-    assert asked == [0, 0, 5, 5, 5]
-    assert job.result.recall == [1] + [0] * 9
 
 
 def test_unlabelled_images_add_to_few_labels(run):

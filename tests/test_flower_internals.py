@@ -24,7 +24,6 @@ PUBLIC = (
     "flwr.serverapp",
     "flwr.serverapp.strategy",
 )
-EXEMPT = {MODULE, MODULE.parent / "strategy/deployed_roll.py"}
 CONNECT = "server_address insecure root_certificates interceptors"
 # The leading parameters. Any later ones must have defaults.
 SIGNATURES = {
@@ -109,7 +108,7 @@ def flower_strings(file):
 
 
 def test_no_other_module_imports_flowers_private_names():
-    files = set(MODULE.parent.rglob("*.py")) - EXEMPT
+    files = set(MODULE.parent.rglob("*.py")) - {MODULE}
     assert {file: found for file in files if (found := private_imports(file.read_bytes()))} == {}
 
 

@@ -13,8 +13,11 @@ from tests.conftest import Finished
 from tests.folders import CLASSES, loose, picture, save, three_sites
 from twopfl_flwr.api import Model, Run
 from twopfl_flwr.client import handlers, work
+from twopfl_flwr.config import saved
 from twopfl_flwr.config.compose import compose, repeat
+from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.launch import launch
+from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.report.write import write_report
 
 STORED = Path(__file__).with_name("format_1")
@@ -44,32 +47,46 @@ def test_a_model_predicts_alike(runs, tmp_path):
     assert found.probabilities == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_run_reports_exports_and_repeats(runs, tmp_path):
+def test_a_run_reports_exports_and_repeats(runs, tmp_path, capsys):
+    show_log()
     run = Run(runs / "finished")
     assert f"{run.result.accuracy:.2%}" in write_report(run.folder).answer
     run.model.export(tmp_path / "model.onnx")
     assert (tmp_path / "model.onnx").stat().st_size > 100_000
     again = Finished(launch(repeat(run.folder, [f"out={tmp_path}/again"]))).result
+    assert "is repeated under a changed recipe" in capsys.readouterr().out
+    assert not saved.read(tmp_path / "again/config.yaml").recipe.removed
     assert [site.labels_by_class for site in again.sites] == [
         site.labels_by_class for site in run.result.sites
     ]
 
 
 @pytest.mark.parametrize("name", ["unfinished-digits", "unfinished-sites"])
-def test_an_unfinished_run_resumes(runs, name):
+def test_an_unfinished_run_resumes(runs, name, capsys):
     before = Finished(runs / name).rounds
     job = resume(runs / name)
     assert job.rounds[:2] == before
     assert [record["round"] for record in job.rounds] == [1, 2, 3, 4, 5, 6]
     assert job.result.accuracy > 0.8
+    assert [phase.rounds for phase in job.result.phases] == [2, 2, 2]
+    assert "goes on under a changed recipe: recipe.scarce=1.3" in capsys.readouterr().out
+    assert saved.read(job.folder / "config.yaml").recipe.removed["unmix"] is True
+
+
+@pytest.mark.parametrize("word", ["recipe.unmix=false", "+recipe.labelling.anchor=true"])
+def test_a_removed_setting_names_the_upgrade_step(word):
+    with pytest.raises(TwopflError, match=r'"Removed settings" in CHANGELOG\.md'):
+        compose([word])
+    changelog = (STORED.parents[1] / "CHANGELOG.md").read_text().partition("# Removed settings")[2]
+    assert word.lstrip("+").partition("=")[0] in changelog
 
 
 def test_a_resumed_run_holds_out_the_images_that_it_began_with(runs, monkeypatch):
     seen = {}
 
-    def perform(task, weights, site, *rest):
-        seen[site.name] = site.images[site.held_out(0.1)].names()
-        return work.perform(task, weights, site, *rest)
+    def perform(task, site, client):
+        seen[site.name] = client.held_out.images.names()
+        return work.perform(task, site, client)
 
     monkeypatch.setattr(handlers, "perform", perform)
     resume(runs / "unfinished-sites")

@@ -105,7 +105,7 @@ def test_a_graph_is_used_only_where_it_trains_alike(monkeypatch, said, layer, ca
         for one in (trainer, plain):
             one.network.model.head[0].calls = 0
             torch.manual_seed(0)
-            one.fit(random_batches(2, SHAPE), [0.1, 0.05], torch.zeros(10))
+            one.fit(random_batches(2, SHAPE), [0.1, 0.05])
     assert trainer.captured == captured
     assert torch.equal(trainer.network.flat, plain.network.flat)
     assert warning in said.text if warning else not said.text

@@ -13,9 +13,8 @@ from torch.nn import functional as F
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Images
-from twopfl_flwr.learning import labelling
 from twopfl_flwr.learning.augment import Augmentation, mix_up
-from twopfl_flwr.learning.batches import Lesson, draw
+from twopfl_flwr.learning.batches import draw
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.learning.optimiser import orthogonalise
@@ -30,9 +29,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 def random_batches(steps, shape=(28, 28, 1), size=16):
     rng = torch.Generator().manual_seed(0)
     images = torch.rand(steps, size, *shape, generator=rng).permute(0, 1, 4, 2, 3)
-    return list(
-        zip(images, torch.randn(steps, size, 10, generator=rng).mul(3).softmax(2), strict=True)
-    )
+    targets, offsets = torch.randn(steps, size, 10, generator=rng).mul(3), torch.linspace(-1, 1, 10)
+    return [
+        {"images": own, "targets": logits.softmax(1), "offsets": offsets}
+        for own, logits in zip(images, targets, strict=True)
+    ]
 
 
 def reference_model(model):
@@ -54,23 +55,19 @@ def flatten(model):
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_three_steps_match_plain_sgd(name, device, bfloat16):
     """The tolerance is on the length of the difference, over the length of the update."""
-    spec, batches, offsets = (
-        ModelSpec(Model(name=name), (28, 28, 1), 10),
-        random_batches(3),
-        torch.linspace(-1, 1, 10),
-    )
+    spec, batches = ModelSpec(Model(name=name), (28, 28, 1), 10), random_batches(3)
     # Without bfloat16, cuDNN still multiplies in TensorFloat-32.
     tolerance = 0.3 if bfloat16 or device != "cpu" else 0.02
     optimiser = PLAIN.but(bfloat16=bfloat16)
     with TrainerPool(spec, optimiser, 16, (torch.device(device),), 1).lend() as trainer:
         trainer.network.load(initial_weights(spec, 0))
         reference = reference_model(trainer.network.model)
-        trainer.fit(batches, [0.01] * 3, offsets)
+        trainer.fit(batches, [0.01] * 3)
         trained = flatten(trainer.network.model)
 
     before = flatten(reference)
     sgd = torch.optim.SGD(reference.parameters(), 0.01, PLAIN.momentum, nesterov=True)
-    for images, targets in batches:
+    for images, targets, offsets in map(dict.values, batches):
         sgd.zero_grad()
         F.cross_entropy(
             reference(images.double().contiguous()) + offsets, targets.double()
@@ -89,7 +86,7 @@ def test_a_users_network_is_left_in_float32(monkeypatch):
     model = Model(name="custom", target="tests.networks.Masking")
     network = Network(ModelSpec(model, (28, 28, 1), 10), CPU)
     before = network.weights()
-    Trainer(network, TUNED, 16).fit(random_batches(1), [0.1], torch.zeros(10))
+    Trainer(network, TUNED, 16).fit(random_batches(1), [0.1])
     assert not np.array_equal(before, network.weights())
 
 
@@ -97,7 +94,7 @@ def test_the_step_never_reads_a_value_back():
     """Meta tensors have no values, so this fails on whatever would break a CUDA graph."""
     network = Network(ModelSpec(Model(name="compact"), (28, 28, 1), 10), torch.device("meta"))
     trainer = Trainer(network, TUNED.but(bfloat16=False), 16)
-    trainer.fit(random_batches(1), [0.1], torch.zeros(10))
+    trainer.fit(random_batches(1), [0.1])
     assert trainer.network.flat.is_meta
 
 
@@ -113,7 +110,7 @@ def test_a_model_that_cannot_be_captured_still_trains(monkeypatch):
     monkeypatch.setattr(ModelSpec, "build", build_reading_values)
     with TrainerPool(spec, TUNED, 16, (torch.device("cuda:0"),), 2).lend() as trainer:
         before = trainer.network.weights()
-        trainer.fit(random_batches(2), [0.1] * 2, torch.zeros(10))
+        trainer.fit(random_batches(2), [0.1] * 2)
         assert 0 < np.abs(trainer.network.weights() - before).max() < np.inf
 
 
@@ -130,7 +127,7 @@ def test_a_job_learns_on_the_gpu(run):
 def test_every_model_trains_on_every_shape(name, shape):
     network = Network(ModelSpec(Model(name=name), shape, 10), CPU)
     before = network.weights()
-    Trainer(network, PLAIN, 2).fit(random_batches(1, shape, 2), [0.1], torch.zeros(10))
+    Trainer(network, PLAIN, 2).fit(random_batches(1, shape, 2), [0.1])
     logits, _ = network.infer(Images.of(np.zeros((1, *shape), np.uint8)))
     assert logits.shape == (1, 10)
     assert logits.isfinite().all()
@@ -171,58 +168,12 @@ def test_each_image_is_drawn_its_share_of_the_times(weights, draws):
     assert np.abs(counts - draws * shares).max() < 1 + 1e-9
 
 
-def test_true_labels_and_rare_classes_are_drawn_more():
-    targets = F.one_hot(torch.tensor([0, 0, 0, 0, 1])).float()
-    lesson = Lesson(None, targets, None, true_labels=1, label_worth=4)
-    assert lesson.emphasis(0).tolist() == [0.5, 0.125, 0.125, 0.125, 0.125]
-    assert lesson.emphasis(0.5)[4] > lesson.emphasis(0.5)[3]
-
-
-def test_a_pseudo_label_must_reach_the_phi_of_its_class():
-    probabilities = torch.tensor([[0.75, 0.25], [0.25, 0.75], [0.0, 1.0], [0.6, 0.4]])
-    assert labelling.accept(probabilities, [0.75, 0.9]).tolist() == [True, False, True, False]
-    assert labelling.histogram(probabilities, 4) == [[0, 0, 1, 1], [0, 0, 0, 2]]
-
-
-def test_class_shares_and_neighbours_each_mend_noisy_labels():
-    rng = torch.Generator().manual_seed(0)
-    truth = (torch.arange(1000) % 10 == 0).long()
-    probabilities = (2 * F.one_hot(truth, 3) + 1.4 * torch.randn(1000, 3, generator=rng)).softmax(1)
-    features = 9 * F.one_hot(truth, 8) + torch.randn(1000, 8, generator=rng)
-
-    def accuracy(guesses):
-        return (guesses.argmax(1) == truth).float().mean()
-
-    assert accuracy(labelling.fit_class_shares(probabilities)) > accuracy(probabilities) + 0.1
-    assert (
-        accuracy(labelling.consult_neighbours(probabilities, features, 10))
-        > accuracy(probabilities) + 0.1
-    )
-
-
-def test_an_anchor_moves_doubtful_labels_and_not_confident_ones():
-    anchor = torch.tensor([500.0, 500.0])
-    for margin, expected in ((1, range(450, 600)), (60, range(750, 801))):
-        logits = torch.linspace(-0.2, 0.8, 1000) * margin
-        probabilities = torch.stack([logits, -logits], 1).softmax(1)
-        assert (labelling.hold_class_totals(probabilities, anchor).argmax(1) == 0).sum() in expected
-
-
-def test_a_scattered_class_is_not_outvoted_by_a_crowd():
-    generator = torch.Generator().manual_seed(0)
-    crowd = torch.randn(500, 16, generator=generator) * 0.05 + torch.eye(16)[:2].repeat(250, 1)
-    features = torch.cat([crowd, torch.eye(16)[0] + 0.8 * torch.eye(16)[2:7]])
-    probabilities = torch.tensor([[0.9, 0.1]] * 500 + [[0.2, 0.8]] * 5)
-    smoothed = labelling.consult_neighbours(probabilities, features, 10)
-    assert smoothed.argmax(1).tolist() == [0] * 500 + [1] * 5
-
-
 def test_the_class_bias_is_seen_by_inference_alone():
     network = Network(ModelSpec(Model(name="small"), (8, 8, 1), 3), CPU)
     images = Images.of(np.zeros((2, 8, 8), np.uint8))
     batch, weights = torch.rand(2, 1, 8, 8), network.weights()
     before, in_training = network.infer(images)[0], network.model.train()(batch)
-    weights[network.masks().class_bias] = [1, 2, 3]
+    weights[network.masks.class_bias] = [1, 2, 3]
     network.load(weights)
     assert torch.allclose(network.infer(images)[0] - before, torch.tensor([1.0, 2, 3]))
     assert torch.equal(network.model.train()(batch), in_training)

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 import safetensors.numpy
-from twopfl_flwr.strategy.watch import Watch
 
 from benchmarks.federation import TWOPFL, hosts, wait_until
 from tests.conftest import BRIEF, Finished
@@ -13,6 +12,7 @@ from tests.folders import three_sites
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.methods.parts import back_off
 from twopfl_flwr.run.folder import RunFolder, with_absolute_paths
 
 SMALL = ["protocol.clients=3", "recipe.min_steps=3", "recipe.max_steps=3"]
@@ -25,19 +25,25 @@ def resume(folder, *words):
 def assert_same(broken, whole):
     def timeless(job):
         result = job.result.model_dump(exclude={"seconds", "timing"})
-        return job.model, [record | {"seconds": 0} for record in job.rounds], result
+        return (
+            job.model,
+            [record | {"seconds": 0, "cpu_seconds": 0} for record in job.rounds],
+            result,
+        )
 
     assert timeless(broken) == timeless(whole)
 
 
-@pytest.mark.parametrize("kind", ["backing off", "patience", "sites"])
+@pytest.mark.parametrize("kind", ["backing off", "patience", "sites", "rscfed", "cbafed"])
 def test_a_full_disk_loses_nothing(run, tmp_path, monkeypatch, kind):
     words = {
         "backing off": lambda: [*SMALL, "rounds=[2,5,1]"],
+        "rscfed": lambda: [*SMALL, "method=rscfed"],
+        "cbafed": lambda: [*SMALL, "method=cbafed", "+method.arguments.skip=2"],
         "patience": lambda: [*SMALL, "rounds=[5,3,1]", "patience=1", "recipe.learning_rate=1e-9"],
         "sites": lambda: ["dataset=sites", f"dataset.root={three_sites(tmp_path / 'data')}"],
     }[kind]()
-    monkeypatch.setattr(Watch, "shows_harm", lambda *_: kind == "backing off")
+    monkeypatch.setattr(back_off, "shows_harm", lambda *_: kind == "backing off")
     whole = run(*words)
     if kind == "backing off":
         assert [record["threshold"] for record in whole.rounds[-2:]] == [None, None]

@@ -1,19 +1,17 @@
 """A score rests on images that the model has not seen, and says what it is."""
 
 import shutil
-import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from twopfl_flwr.strategy.tally import Tally
 
 from tests.conftest import BRIEF
 from tests.folders import CLASSES, class_folders, picture, save, three_sites
 from tests.test_decoding import dicom
 from tests.test_folders import read, sites
-from twopfl_flwr import scoring
+from twopfl_flwr import scoring, statistics
 from twopfl_flwr.api import Model
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import holdout, repeats
@@ -21,7 +19,6 @@ from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.sources import forget_data
 from twopfl_flwr.engine.sweep import run_once
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import Report
 from twopfl_flwr.report.write import write_report
 
 
@@ -136,9 +133,9 @@ def test_a_collapsed_run_fails_and_leaves_no_model(run, tmp_path):
 
 
 def test_chance_is_judged_by_class():
-    assert scoring.is_at_chance([(0, 0, 990), (1, 0, 10)])
-    assert not scoring.is_at_chance([(0, 0, 990), (1, 0, 7), (1, 1, 3)])
-    assert not scoring.is_at_chance([(1, 1, 5)])
+    assert scoring.is_at_chance(np.array([[0, 990], [10, 0]]))
+    assert not scoring.is_at_chance(np.array([[0, 990], [7, 3]]))
+    assert not scoring.is_at_chance(np.array([[0, 0], [0, 5]]))
 
 
 def test_small_sites_do_not_inflate_the_calibration_error():
@@ -146,21 +143,16 @@ def test_small_sites_do_not_inflate_the_calibration_error():
     probabilities = rng.dirichlet([0.4] * 4, 1000)
     labels = (probabilities.cumsum(1) < rng.random((1000, 1))).sum(1)
     parts = zip(np.split(probabilities, 100), np.split(labels, 100), strict=True)
-    by_site = scoring.total([scoring.in_whole_numbers(scoring.count(*one, True)) for one in parts])
+    by_site = statistics.zeros(scoring.declare_details(4, 10))
+    for one in parts:
+        statistics.add(by_site, {k: np.rint(v) for k, v in scoring.details(*one).items()})
     errors = [
-        scoring.metrics(scores.confusion, scores.detail).calibration_error
-        for scores in (by_site, scoring.count(probabilities, labels, True))
+        scoring.metrics(details).calibration_error
+        for details in (by_site, scoring.details(probabilities, labels))
     ]
     assert errors[0] == pytest.approx(errors[1], abs=5e-4)
 
 
-def test_a_clients_scores_take_memory_for_its_images_and_not_for_every_pair_of_classes():
-    probabilities, tally = np.eye(1000)[:20], Tally(1000)
-    tracemalloc.start()
-    for client in range(10):
-        report = Report(test=scoring.count(probabilities, np.arange(20), True), seconds={})
-        tally.add(str(client), Report.unpack(report.pack()))
-    scoring.total(list(tally.test.values()))
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 2e6
+def test_a_reply_grows_with_a_clients_images_and_not_with_every_pair_of_classes():
+    record = statistics.pack(scoring.details(np.eye(1000)[:20], np.arange(20)))
+    assert sum(map(len, record.values())) < 100

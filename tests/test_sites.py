@@ -19,9 +19,18 @@ from twopfl_flwr.client import handlers
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import Failure, OtherClasses, Profile, Report, Task, to_record, weights_in
+from twopfl_flwr.messages import (
+    DELIVER,
+    Delivery,
+    Failure,
+    OtherClasses,
+    Profile,
+    Task,
+    to_record,
+    weights_in,
+)
 from twopfl_flwr.run.job import run_job
-from twopfl_flwr.strategy import deployed_roll
+from twopfl_flwr.strategy import deployed_clients
 
 NAMES = ("east", "north", "south")
 JOB = [
@@ -60,15 +69,16 @@ class Federation:
             }
         reply = client_app.app(message, context)
         self.replies.append(reply)
-        asked = message.metadata.message_type == "query"
-        number = 0 if asked else Task.unpack(message.content).round
+        kind = message.metadata.message_type
+        number = {"query": 0, DELIVER: 99}.get(kind)
+        number = Task.unpack(message.content).round.number if number is None else number
         changed = self.tamper(context.node_config["name"], number, reply)
         return Message(changed, reply_to=message) if isinstance(changed, Error) else changed
 
 
 @pytest.fixture
 def federation(tmp_path, monkeypatch):
-    monkeypatch.setattr(deployed_roll, "_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(deployed_clients, "_RETRY_SECONDS", 0.1)
     return Federation(tmp_path)
 
 
@@ -86,15 +96,19 @@ def test_only_weights_and_counts_leave_a_site(federation):
     for reply in federation.replies:
         if not (content := reply.content):
             continue  # It has kept the final model.
-        assert set(content) <= {"body", "weights"}
-        assert list(content["body"]) == ["json"]
-        body = json.loads(content["body"]["json"])
-        (Profile if reply.metadata.message_type == "query" else Report).unpack(content)
-        assert body.pop("name", "east") in NAMES
+        if reply.metadata.message_type == "query":
+            assert (list(content), list(content["body"])) == (["body"], ["json"])
+            Profile.unpack(content)
+            body = json.loads(content["body"]["json"])
+            assert body.pop("name") in NAMES
+        else:
+            assert set(content) <= {"statistics", "weights"}
+            body = {name: part for name, part in content["statistics"].items() if name != "weight"}
+            assert "seconds" not in body
         assert all(leaf is None or leaf == int(leaf) for leaf in leaves(body))
         assert not any(isinstance(leaf, str) for leaf in leaves(body))
         # Sites hold 45 images or more, so no list this short has a value for each.
-        assert max(len(row.split(",")) for row in content["body"]["json"].split("[")) < 45
+        assert all(len(part) < 45 for part in body.values() if isinstance(part, list))
         if "weights" in content:
             assert list(content["weights"]) == ["flat"]
             sizes.add(weights_in(content).shape)
@@ -132,13 +146,8 @@ def weights(change):
     return tamper
 
 
-def counts(section, **changes):
-    def tamper(content):
-        body = json.loads(content["body"]["json"])
-        body[section] = body[section] | changes if changes else [[1, 2], [3]]
-        content["body"]["json"] = json.dumps(body)
-
-    return tamper
+def counts(name, values, positions=(0,)):
+    return lambda content: content["statistics"].update({name: values, f"{name} at": [*positions]})
 
 
 TAMPERINGS = {
@@ -147,15 +156,16 @@ TAMPERINGS = {
     "huge": weights(lambda flat: flat + np.float32(1e30)),
     "negative variance": weights(lambda flat: -flat),
     "short": weights(lambda flat: flat[1:]),
-    "float64": weights(lambda flat: flat.astype(float)),
+    "integers": weights(lambda flat: flat.astype(int)),
     "no weights": lambda content: content.pop("weights"),
-    "too many labels": counts("update", true_labels=10**6),
-    "no mass": counts("update", true_labels=0, pseudo_labels=0),
-    "negative": counts("update", pseudo_labels=-1),
-    "too many right": counts("validation", correct=999),
-    "ragged": counts("confidence"),
-    "ragged totals": counts("predicted"),
-    "ragged contests": counts("contests"),
+    "no statistics": lambda content: content.pop("statistics"),
+    "too heavy": counts("weight", [1e6]),
+    "no weight": counts("weight", [0]),
+    "negative": counts("pseudo_labels", [-1]),
+    "too many right": counts("held_out", [999], [1]),
+    "not a number": counts("confidence", [float("nan")]),
+    "out of bounds": counts("confidence", [1], [10**6]),
+    "not declared": counts("contests", [1]),
 }
 
 
@@ -267,10 +277,9 @@ def test_the_server_cannot_choose_a_path_on_a_site(federation, tmp_path, monkeyp
     class_folders(elsewhere / "north", count=33)
     job = federation.run(f"dataset.root={elsewhere}", "rounds=[1,0,0]")
     assert job.result.sites[1].labels_by_class == [20, 20, 20]
-    task = Task(settings=compose([]), round=1, labels_by_class=[]).model_dump()
     for name in ("../up", "/tmp/x", ".hidden", "a\n"):
-        with pytest.raises(ValueError, match="keep_as"):
-            Task.model_validate(task | {"keep_as": name})
+        with pytest.raises(ValueError, match="run"):
+            Delivery(settings=compose([]), run=name)
 
 
 def test_a_node_without_data_of_its_own_serves_nothing(run, monkeypatch, capsys):

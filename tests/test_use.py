@@ -17,7 +17,7 @@ from tests.folders import CLASSES, loose, picture, save, three_sites
 from twopfl_flwr import scoring
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
 from twopfl_flwr.data.sheets import as_csv, as_written
-from twopfl_flwr.learning import advice, backbones
+from twopfl_flwr.learning import backbones, label_next
 
 SITES = ["dataset=sites", "recipe.min_steps=15", "recipe.max_steps=15"]
 
@@ -32,8 +32,10 @@ def test_scores_agree_with_medmnist_and_scikit_learn(classes, task):
     labels = rng.choice(classes, 500, p=rng.dirichlet([5] * classes))
     logits = rng.normal(size=(500, classes)).round() + np.eye(classes)[labels]
     probabilities = torch.from_numpy(logits).softmax(1).numpy().round(6)
-    scores, predicted = scoring.count(probabilities, labels, True), probabilities.argmax(1)
-    found = scoring.metrics(scores.confusion, scores.detail)
+    found, predicted = (
+        scoring.metrics(scoring.details(probabilities, labels)),
+        probabilities.argmax(1),
+    )
     assert found.auc == pytest.approx(getAUC(labels, probabilities, task))
     assert found.accuracy == getACC(labels, probabilities, task)
     assert found.balanced_accuracy == pytest.approx(
@@ -45,8 +47,7 @@ def test_scores_agree_with_medmnist_and_scikit_learn(classes, task):
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     probabilities = np.array([[0.9, 0.1, 0]] * 10 + [[0.3, 0.7, 0]] * 30)
-    scores = scoring.count(probabilities, np.array([0] * 5 + [1] * 35), True)
-    found = scoring.metrics(scores.confusion, scores.detail)
+    found = scoring.metrics(scoring.details(probabilities, np.array([0] * 5 + [1] * 35)))
     assert found.calibration_error == pytest.approx((10 * 0.4 + 30 * 0.3) / 40)
     assert found.recall == [1, pytest.approx(30 / 35), None]
 
@@ -74,7 +75,7 @@ def test_filling_in_the_list_and_running_again_is_the_whole_loop(run, tmp_path):
 def test_the_list_starts_with_doubtful_images_of_different_kinds():
     features = torch.eye(4).repeat_interleave(50, 0)
     probabilities = torch.tensor([[0.5, 0.5]] * 150 + [[0.99, 0.01]] * 50)
-    order = advice.rank(probabilities, features, np.random.default_rng(0))
+    order = label_next.rank(probabilities, features, np.random.default_rng(0))
     assert sorted(order) == list(range(200))
     assert {position // 50 for position in order[:3]} == {0, 1, 2}
 

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 from tests.test_sites import Federation
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.strategy.exchange import exchange
+from twopfl_flwr.strategy.transport import send_and_receive
 
 
 def test_a_message_and_its_reply_outlive_a_timeout_of_days():
@@ -17,7 +17,7 @@ def test_a_message_and_its_reply_outlive_a_timeout_of_days():
     app.query()(lambda message, context: Message(RecordDict(), reply_to=message))
     with closing(LocalGrid(app, 1, workers=1)) as grid:
         message = Message(RecordDict(), grid.get_node_ids()[0], "query")
-        (reply,) = exchange(grid, [message], week, lambda nodes, seconds: None)
+        (reply,) = send_and_receive(grid, [message], week, lambda nodes, seconds: None)
     assert min(message.metadata.ttl, reply.metadata.ttl) > week
 
 

@@ -8,7 +8,6 @@ recipe:
   min_steps: 50
   max_steps: 100000
   equal_steps: false
-  alone: 1
   learning_rate: 0.05
   decay: [[1, 1], [1, 1], [0.1, 0.1]]
   optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 5, orthogonal_rate: 0, bfloat16: true}

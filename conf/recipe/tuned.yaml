@@ -7,7 +7,6 @@ recipe:
   min_steps: 25
   max_steps: 70
   equal_steps: true
-  alone: 4
   learning_rate: 0.05
   decay: [[1, 0.1], [0.7, 0.3], [0.3, 0]]
   optimiser: {momentum: 0.9, weight_decay: 5.0e-4, clip: 3, orthogonal_rate: 0.8, bfloat16: true}

@@ -208,7 +208,6 @@ class Recipe(Frozen):
     min_steps: PositiveCount
     max_steps: PositiveCount
     equal_steps: bool
-    alone: Annotated[PositiveCount, Field(le=100)]
     learning_rate: Annotated[float, Field(gt=0, le=10)]
     decay: tuple[Span, Span, Span]
     optimiser: Optimiser
@@ -225,11 +224,9 @@ class Recipe(Frozen):
     # The removed settings that a stored run began with.
     removed: dict[str, JsonValue] = Field({}, exclude_if=lambda removed: not removed)
 
-    def steps_for(self, images: float, alone: bool = False) -> int:
-        """A client that trains `alone` has no others to drift from, so it can go further."""
-        factor = self.alone if alone else 1
-        wanted = math.ceil(factor * self.epochs * images / self.batch_size)
-        return min(max(wanted, self.min_steps), factor * self.max_steps)
+    def steps_for(self, images: float) -> int:
+        wanted = math.ceil(self.epochs * images / self.batch_size)
+        return min(max(wanted, self.min_steps), self.max_steps)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

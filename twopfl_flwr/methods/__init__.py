@@ -1,4 +1,4 @@
-"""Methods, a file each. docs/methods.md shows how to write one."""
+"""Methods, a file each. docs/extending.md shows how to write one."""
 
 from collections.abc import Mapping
 
@@ -6,14 +6,26 @@ from pydantic import JsonValue
 
 from twopfl_flwr.config.schema import MethodSettings, Settings
 from twopfl_flwr.learning.custom import find_class
-from twopfl_flwr.messages import Federation, Plan, Profile, Round
+from twopfl_flwr.messages import EVERY_TYPE, Federation, Plan, Profile, Round
 from twopfl_flwr.methods.base import Method, Update
 from twopfl_flwr.methods.client import Client
+from twopfl_flwr.methods.parts.pseudo_labels import accept
 from twopfl_flwr.methods.supervised import Supervised
 from twopfl_flwr.methods.twopfl import TwoPhase
 from twopfl_flwr.statistics import Statistic
 
-__all__ = ["Client", "Method", "Plan", "Profile", "Round", "Statistic", "Supervised", "Update"]
+__all__ = [
+    "EVERY_TYPE",
+    "Client",
+    "Method",
+    "Plan",
+    "Profile",
+    "Round",
+    "Statistic",
+    "Supervised",
+    "Update",
+    "accept",
+]
 
 
 def method_class(settings: MethodSettings) -> type[Method]:

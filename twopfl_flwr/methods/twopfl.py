@@ -19,12 +19,13 @@ from twopfl_flwr.methods.supervised import Supervised
 from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
 log = logging.getLogger(__name__)
+_LABEL_SAMPLE = 256
 
 
 class TwoPhase(Supervised):
     class State(Supervised.State):
         thresholds: list[float] | None = None  # Tuned on the last round's pseudo-labels.
-        class_factors: list[float] | None = None  # They move class totals toward `class_shares`.
+        class_factors: list[float] | None = None  # For the clients' class totals.
         harms: int = 0  # The first raises φ, and the second ends pseudo-labelling.
         has_trained_at_phi: bool = False  # At the present one, so that harm can be put down to it.
 
@@ -55,6 +56,7 @@ class TwoPhase(Supervised):
         if plan.thresholds:
             shape = (self.federation.classes, thresholds.BINS)
             declared["confidence"] = Statistic(shape=shape, limit=client.unlabelled)
+            declared["predicted"] = Statistic(shape=shape[:1], limit=client.unlabelled + shape[0])
             # Held-out labels can judge a model only until it has trained on them.
             if round.hold_out:
                 declared["changes"] = Statistic(shape=(3,), limit=client.held_out, everyone=True)
@@ -65,8 +67,9 @@ class TwoPhase(Supervised):
         if "confidence" in totals and totals["confidence"].any():
             confidence = totals["confidence"]
             self.state.thresholds = thresholds.tune(confidence, *self.settings.threshold.range)
-            if shares := self.settings.class_shares:
-                self.state.class_factors = alignment.factors(confidence.sum(1), shares)
+            self.state.class_factors = alignment.factors(
+                confidence.sum(1), totals["predicted"], self.settings.class_shares
+            )
         if "changes" in totals:
             self._back_off(round, totals["changes"])
 
@@ -80,20 +83,32 @@ class TwoPhase(Supervised):
         return values
 
     def predict(self, client: Client) -> Tensor:
-        totals = client.memory.get("class_totals")
-        if totals is not None and self.state.class_factors:
-            totals = alignment.rescale(totals, self.state.class_factors)
-        return refine(*client.outputs, self.recipe.labelling, totals)
+        return refine(*client.outputs, self.recipe.labelling, self._class_totals(client))
 
     def train(self, client: Client) -> Values | None:
         if not (client.plan.thresholds and len(client.unlabelled)):
             return super().train(client)
         probabilities = self.predict(client)
         confidence = thresholds.histogram(probabilities)
-        if self.recipe.labelling.align or self.settings.class_shares:
-            client.memory["class_totals"] = confidence.sum(1)
+        predicted = client.outputs[0].softmax(1).sum(0).round().cpu().numpy()
+        client.memory["class_totals"] = confidence.sum(1)
         self.fit(client, accept(probabilities, client.plan.thresholds), self.recipe.strong)
-        return {"confidence": confidence}
+        return {"confidence": confidence, "predicted": predicted}
+
+    def _class_totals(self, client: Client) -> Floats | None:
+        """Those to align the client's pseudo-labels with."""
+        if not (self.recipe.labelling.align or self.settings.class_shares):
+            return None
+        logits, totals = client.outputs[0], client.memory.get("class_totals")
+        if totals is None:
+            totals = alignment.estimate_totals(logits.softmax(1))
+        if self.state.class_factors:
+            totals = alignment.rescale(totals, self.state.class_factors)
+        if len(client.labels):
+            sample = client.generator("alignment").permutation(len(client.labels))[:_LABEL_SAMPLE]
+            labelled, _ = client.network.infer(client.images[sample])
+            totals = alignment.toward_labels(totals, client.labels, labelled, logits)
+        return totals
 
     def _phase(self, stage: int) -> Phase:
         return next(phase for phase in self.settings.method.phases if stage in phase.stages)

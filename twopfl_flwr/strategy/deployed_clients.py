@@ -11,11 +11,11 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from flwr.app import Message, RecordDict
-from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.flower_internals import ErrorCode
 from twopfl_flwr.messages import Failure, OtherClasses, Profile
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.transport import TIMED_OUT, send

@@ -89,13 +89,7 @@ class TwoPFL(Strategy):
         task = self._task(method, plan)
         if settings.recipe.equal_steps and sizes:
             # If large clients took more steps as well as weighing more, their classes would win.
-            alone = (
-                sum(c.type in plan.types and _size(c, plan) > 0 for c in clients.known.values())
-                == 1
-            )
-            task = task.but(
-                steps=settings.recipe.steps_for(sum(sizes.values()) / len(sizes), alone)
-            )
+            task = task.but(steps=settings.recipe.steps_for(sum(sizes.values()) / len(sizes)))
         # The largest go first, so that no worker is left with one at the end. Clients that sit out
         # still report, or rounds would be judged on different images.
         nodes = sorted(clients.present, key=lambda node: -sizes.get(node, 0))

@@ -1,7 +1,8 @@
 """Distribution alignment: keeps a client's pseudo-labels near its own class totals.
 
 Left to feed on its own pseudo-labels, a model lets one class swallow its look-alikes within a few
-rounds. So a client first estimates its class totals, and then lets them move only slowly.
+rounds. So a client first estimates its class totals, and then lets them move only slowly. The
+server corrects what all clients get wrong alike, and a client's own labels correct the rest.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from twopfl_flwr.data.images import Integers
 from twopfl_flwr.statistics import Floats
 
 # Added to every class total, so that a class is not ruled out on a few images' evidence.
@@ -18,14 +20,32 @@ _PRIOR_COUNT = 20
 _PRIOR_SHARE = 0.1  # Of the mean class, so that a large client does not rule one out either.
 _EM_ITERATIONS = 10
 _ALIGNMENT_ITERATIONS, _STIFFNESS = 30, 2
+_USUAL_GAP = 2  # Between a random sample and the rest, in units of the gap that chance gives.
+_TEMPERING = 0.5
 
 
-def estimate_prior(probabilities: Tensor) -> Tensor:
-    """Weigh them by the client's class prior, estimated by EM (Saerens et al., 2002)."""
+def estimate_totals(probabilities: Tensor) -> Floats:
+    """A client's class totals, by EM on its class prior (Saerens et al., 2002)."""
     weighted = probabilities
     for _ in range(_EM_ITERATIONS):
         weighted = _with_prior(probabilities, _class_totals(weighted))
-    return weighted
+    return weighted.argmax(1).bincount(minlength=weighted.shape[1]).double().cpu().numpy()
+
+
+def toward_labels(totals: Floats, labels: Integers, labelled: Tensor, unlabelled: Tensor) -> Floats:
+    """Move the totals toward the class shares of a client's own labels.
+
+    The labels count as far as they look like a random sample of its images, going by the logits of
+    `labelled` and `unlabelled` images, and as far as their sampling error is below the model's.
+    """
+    chance = torch.cat([labelled, unlabelled]).var(0).sum() * (
+        1 / len(labelled) + 1 / len(unlabelled)
+    )
+    gap = float((labelled.mean(0) - unlabelled.mean(0)).square().sum() / (chance + 1e-12))
+    error = 1 - float(unlabelled.softmax(1).amax(1).mean())
+    weight = (_USUAL_GAP / max(gap, _USUAL_GAP)) ** 2 * error**2 / (error**2 + 1 / len(labels))
+    by_labels = np.bincount(labels, minlength=len(totals)) * totals.sum() / len(labels)
+    return np.asarray(totals + weight * (by_labels - totals))
 
 
 def align(probabilities: Tensor, totals: Tensor) -> Tensor:
@@ -41,9 +61,14 @@ def align(probabilities: Tensor, totals: Tensor) -> Tensor:
     return weighted
 
 
-def factors(totals: Floats, shares: Sequence[float]) -> list[float]:
-    """On the server: what scales the federation's class totals to the shares that are known."""
-    by_class: list[float] = (np.array(shares) / (totals + 1)).tolist()
+def factors(totals: Floats, predicted: Floats, known: Sequence[float] | None) -> list[float]:
+    """On the server: what scales the sum of the clients' totals to the federation's class shares.
+
+    Unless those are `known`, they are the model's summed probabilities, tempered as in CReST+ (Wei
+    et al., 2021). No client can tell the model's bias toward a class from its own class mix.
+    Without the tempering a rare class would fade a little each round.
+    """
+    by_class: list[float] = np.divide(known or (predicted + 1) ** _TEMPERING, totals + 1).tolist()
     return by_class
 
 

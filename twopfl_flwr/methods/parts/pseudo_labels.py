@@ -4,7 +4,7 @@ from torch import Tensor
 
 from twopfl_flwr.config.schema import Labelling
 from twopfl_flwr.data.images import UNLABELLED
-from twopfl_flwr.methods.parts.alignment import align, estimate_prior
+from twopfl_flwr.methods.parts.alignment import align, estimate_totals
 from twopfl_flwr.methods.parts.propagation import propagate
 from twopfl_flwr.statistics import Floats
 
@@ -14,10 +14,10 @@ def refine(
 ) -> Tensor:
     """Class probabilities for all of a client's unlabelled images, which inform each other."""
     probabilities = logits.softmax(1)
+    if class_totals is None and settings.align:
+        class_totals = estimate_totals(probabilities)
     if class_totals is not None:
         probabilities = align(probabilities, logits.new_tensor(class_totals))
-    elif settings.align:
-        probabilities = estimate_prior(probabilities)
     return propagate(probabilities, features, settings.neighbours)
 
 

@@ -1,7 +1,5 @@
 """Tunes φ, the confidence that a pseudo-label needs, from the pseudo-labels' own confidences."""
 
-import os
-
 import numpy as np
 from torch import Tensor
 
@@ -20,11 +18,11 @@ def histogram(probabilities: Tensor) -> Floats:
 
 
 def tune(histogram: Floats, low: float, high: float) -> list[float]:
-    mode = os.environ.get("PHI", "B")
-    if mode == "B":
-        allowed = (histogram * (1 - _EDGES - 0.5 / BINS)).sum(1, keepdims=True)
-    else:
-        allowed = float(mode[1:]) * histogram.sum(1, keepdims=True)
+    """Each class rejects as many of its least confident images as it expects to have wrong.
+
+    A fixed φ would starve a class that the model doubts, and keep the errors of the others.
+    """
+    errors = (histogram * (1 - _EDGES - 0.5 / BINS)).sum(1, keepdims=True)
     below = histogram.cumsum(1) - histogram
-    phis: list[float] = ((below < allowed) * _EDGES).max(1).clip(low, high).tolist()
+    phis: list[float] = ((below < errors) * _EDGES).max(1).clip(low, high).tolist()
     return phis
