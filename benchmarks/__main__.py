@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import compare, deployment, folders, jobs
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 
 PARTS = ["peers", "job", "scale", "answers", "folders", "memory", "deployment"]
 
@@ -24,7 +24,7 @@ root = Path(arguments.root).expanduser().resolve()
 with tempfile.TemporaryDirectory() as scratch:
     if "peers" in arguments.only:
         settings = compose(["dataset=fashion-mnist", f"dataset.root={root}"])
-        dataset = load_dataset(settings.dataset, search=False)
+        dataset = server_data(settings.dataset, search=False)
         compare.compare(dataset, Path(scratch), arguments.repeats, arguments.gpu)
     if "job" in arguments.only:
         jobs.breakdown(arguments.job, root, arguments.gpu)

@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks import derived
 from benchmarks.harness import percent, print_table
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.engine.sweep import run_once
+from twopfl_flwr.engine.sweep import run_once, sweep
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.report.write import write_report
 
 # The settings of each row, and the file under --root that it reads, if it is not a download.
 ROWS = {
@@ -52,46 +53,38 @@ ROWS = {
         "dataset=files protocol=scarce protocol.labels=600 rounds=[8,3,2] dataset.mirror=true",
         "cifar-subset.npz",
     ),
+    "fashion-6000": (
+        "dataset=files rounds=[6,6,3] dataset.mirror=true dataset.shift=0.05",
+        "fashion-6000.npz",
+    ),
+    "cifar-6000": ("dataset=files rounds=[6,6,3] dataset.mirror=true", "cifar-6000.npz"),
 }
 MAIN_ROWS = [row for row, (_, file) in ROWS.items() if Path(file).stem not in derived.MAKERS]
 ABLATIONS = [
-    "",
     "method=labels-only",
-    "recipe.optimiser.orthogonal_rate=0",
     "recipe.strong=0",
     "recipe.adjust_logits=false",
-    "recipe.balance=0",
     "recipe.weighting=images",
     "recipe.class_bias=false",
-    "recipe.unmix=false",
     "recipe.label_share=0",
     "recipe.labelling.neighbours=0",
-    "recipe.labelling.fit_shares=false",
-    "recipe.labelling.anchor=false",
+    "recipe.labelling.align=false",
     *(f"threshold.schedule=fixed threshold.value={phi}" for phi in (0.5, 0.7, 0.9)),
 ]
-# Each part that the core recipe lacks, and the setting that takes it out.
-EXTRAS = {
-    "strong": "recipe.strong=0",
-    "scarce": "recipe.scarce=0",
-    "balance": "recipe.balance=0",
-    "weighting": "recipe.weighting=images",
-    "class_bias": "recipe.class_bias=false",
-    "unmix": "recipe.unmix=false",
-    "neighbours": "recipe.labelling.neighbours=0",
-    "fit_shares": "recipe.labelling.fit_shares=false",
-}
 POSTER_METHODS = ["ideal", "fedavg", "pl-fl", "lpl-fl", "2pfl"]
 
 
-def results(arguments, row: str, method: str, change: str = "") -> list[dict]:
+def row_settings(arguments, row: str) -> list[str]:
     words, file = ROWS[row]
     derived.ensure(Path(arguments.root).expanduser(), file)
+    return [*words.split(), f"dataset.root='{Path(arguments.root, file)}'", "report=false"]
+
+
+def results(arguments, row: str, method: str, change: str = "") -> list[dict]:
     found = []
     for seed in arguments.seeds:
         job = [f"method={method}", f"seed={seed}", *change.split()]
-        root = f"dataset.root='{Path(arguments.root, file)}'"
-        settings = compose([*words.split(), root, "report=false", *job, *arguments.set])
+        settings = compose([*row_settings(arguments, row), *job, *arguments.set])
         with redirect_stdout(sys.stderr):
             folder = run_once(arguments.out, " ".join([row, *job]), settings)
         found.append(json.loads((folder / "result.json").read_text()))
@@ -113,34 +106,29 @@ def comparison(arguments) -> None:
 
 
 def ablation(arguments) -> None:
-    """On validation data, as it decides what the recipe keeps."""
-    rows = [
-        [
-            f"`{change}`" if change else "The whole recipe",
-            *(
-                percent([run["val_accuracy"] for run in results(arguments, row, "2pfl", change)])
-                for row in arguments.rows
-            ),
-        ]
-        for change in ABLATIONS
-    ]
-    print_table(["Change", *arguments.rows], rows)
+    """Paired differences on validation data, as it decides what the recipe keeps."""
 
+    def scores(change: str) -> np.ndarray:
+        runs = [results(arguments, row, "2pfl", change) for row in arguments.rows]
+        return np.array([[run["val_accuracy"] for run in seeds] for seeds in runs])
 
-def joint(arguments) -> None:
-    """Parts overlap, so taking out one at a time hides what they are worth together."""
-
-    def scores(row: str, parts: str) -> np.ndarray:
-        without = " ".join(word for part, word in EXTRAS.items() if part not in parts.split(","))
-        return np.array([run["val_accuracy"] for run in results(arguments, row, "2pfl", without)])
-
-    core = {row: scores(row, "") for row in arguments.rows}
-    rows = [["The core", *(percent(core[row].tolist()) for row in core), "", ""]]
-    for parts in [*(arguments.parts or EXTRAS), ",".join(EXTRAS)]:
-        gains = 100 * np.array([scores(row, parts) - core[row] for row in core])
+    whole = scores("")
+    rows = [["The whole recipe", *map(percent, whole.tolist()), f"{100 * whole.mean():.2f}"]]
+    for change in arguments.changes:
+        gains = 100 * (scores(change) - whole)
         cells = (f"{row.mean():+.2f} ± {row.std(ddof=len(row) > 1):.2f}" for row in gains)
-        rows.append([parts, *cells, f"{gains.mean():+.2f}", f"{(gains > 0).sum()} of {gains.size}"])
-    print_table(["With", *core, "Mean", "Gains"], rows)
+        rows.append([f"`{change}`", *cells, f"{gains.mean():+.2f}"])
+    print_table(["Change", *arguments.rows, "Mean"], rows)
+
+
+def rivals(arguments) -> None:
+    for row in arguments.rows:
+        out, seeds = arguments.out / f"rivals-{row}", ",".join(map(str, arguments.seeds))
+        job = ["experiment=rivals", f"seed={seeds}", f"out={out}"]
+        with redirect_stdout(sys.stderr):
+            sweep([*row_settings(arguments, row), *job, *arguments.set])
+        write_report(out, export=True)
+        print(row, (out / "figures/comparison.md").read_text(), sep="\n\n")
 
 
 def poster(arguments) -> None:
@@ -171,7 +159,7 @@ parser.set_defaults(table=comparison)
 for table, summary in (
     (poster, "the poster's table for each row"),
     (ablation, "the recipe, less one part"),
-    (joint, "the core of the recipe, and what each other part adds to it"),
+    (rivals, "experiment=rivals on each row"),
 ):
     parser.add_argument(
         f"--{table.__name__}", dest="table", action="store_const", const=table, help=summary
@@ -179,7 +167,7 @@ for table, summary in (
 parser.add_argument(
     "--rows", nargs="+", choices=ROWS, default=MAIN_ROWS, metavar="ROW", help=", ".join(ROWS)
 )
-parser.add_argument("--parts", nargs="+", metavar="PART,…", help="for --joint: what to add")
+parser.add_argument("--changes", nargs="+", default=ABLATIONS, help="for --ablation")
 parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
 parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
 parser.add_argument("--score", choices=["accuracy", "balanced_accuracy"], default="accuracy")
@@ -189,7 +177,7 @@ parser.add_argument(
 parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
 parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
 arguments = parser.parse_args()
-if arguments.table in (ablation, joint):
+if arguments.table is ablation:
     arguments.set.append("search=true")
 try:
     arguments.table(arguments)

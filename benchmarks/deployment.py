@@ -14,7 +14,7 @@ from benchmarks.harness import print_table, spread
 from benchmarks.offline import BIN, ROOT
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.partition import partition
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.host import free_port
 
 SITES, ROUNDS = ("a", "b", "c"), 5
@@ -188,7 +188,7 @@ def drill(root: Path, scratch: Path) -> None:
 
 def _deal_mnist(root: Path, data: Path) -> None:
     settings = compose(["dataset=mnist", f"dataset.root={root}", "protocol.clients=3"])
-    mnist = load_dataset(settings.dataset, False)
+    mnist = server_data(settings.dataset, False)
 
     def write(folder: Path, part, labelled: bool) -> None:
         for name, pixels, label in zip(

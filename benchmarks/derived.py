@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.npz import read_npz
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 
 SIDE, SIZES = 28, {"train": 6000, "test": 2000}
 
@@ -23,7 +23,7 @@ def ensure(root: Path, file: str) -> None:
 
 
 def public(name, root):
-    return load_dataset(compose([f"dataset={name}", f"dataset.root='{root}'"]).dataset, False)
+    return server_data(compose([f"dataset={name}", f"dataset.root='{root}'"]).dataset, False)
 
 
 def subset(name):
@@ -37,6 +37,18 @@ def subset(name):
             train = public(name, root).train
         parts = {"train": train[:6000], "val": train[-5000:], "test": train[-5000:][:600]}
         return {split: (part.images.pixels(), part.labels) for split, part in parts.items()}
+
+    return make
+
+
+def with_test_set(name):
+    """The subset's training images, and 3,000 from the test set."""
+
+    def make(root, rng):
+        train = subset(name)(root, rng)["train"]
+        test = (read_npz(root / name) if name.endswith(".npz") else public(name, root)).test
+        test = test[rng.permutation(len(test))[:3000]]
+        return {"train": train, "test": (test.images.pixels(), test.labels)}
 
     return make
 
@@ -120,6 +132,8 @@ MAKERS = {
     "fashion-subset": subset("fashion-mnist"),
     "mnist-subset": subset("mnist"),
     "cifar-subset": subset("cifar10.npz"),
+    "fashion-6000": with_test_set("fashion-mnist"),
+    "cifar-6000": with_test_set("cifar10.npz"),
     "letters-subset": letters_subset,
     "photos": photos,
     "letters": letters,

@@ -16,7 +16,7 @@ from torchvision.datasets import CIFAR10, CIFAR100, MNIST, SVHN
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import npz as npz_reader
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import forget_data, server_data
 from twopfl_flwr.errors import TwopflError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(124, 28, 28), dtype=np.uint8)
@@ -25,7 +25,8 @@ COLOUR = np.random.default_rng(0).integers(256, size=(100, 32, 32, 3), dtype=np.
 
 def load(*words):
     settings = compose(words)
-    return load_dataset(settings.dataset, settings.search)
+    forget_data()
+    return server_data(settings.dataset, settings.search)
 
 
 def idx(array):

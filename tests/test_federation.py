@@ -16,7 +16,7 @@ from twopfl_flwr.config.compose import compose, validate
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.data.images import Labelled
 from twopfl_flwr.data.partition import partition
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import to_tensor
@@ -41,7 +41,7 @@ def test_a_run_learns_and_records_itself(run):
 
     model = ModelSpec(Model(name="compact"), (8, 8, 1), 10).build().eval()
     model.load_state_dict(safetensors.torch.load(job.model))
-    test = load_dataset(compose([]).dataset, False).test
+    test = server_data(compose([]).dataset, False).test
     guesses = model(to_tensor(test.images, torch.device("cpu"))).argmax(1).numpy()
     assert np.mean(guesses == test.labels) == result["accuracy"]
 
@@ -99,7 +99,7 @@ def test_losing_every_cache_changes_nothing(run, monkeypatch):
 def test_scrambling_the_hidden_labels_leaves_the_model_identical(run, monkeypatch, recipe):
     words = [f"recipe={recipe}", "recipe.min_steps=15", "recipe.max_steps=15"]
     honest, settings = run(*words), compose([])
-    dataset = load_dataset(settings.dataset, False)
+    dataset = server_data(settings.dataset, False)
     shares = partition(dataset.train.labels, settings.protocol, settings.seed)
     hidden, labels = (
         np.concatenate([share.unlabelled for share in shares]),

@@ -21,7 +21,7 @@ from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.partition import deal_alike, partition_groups
 from twopfl_flwr.data.sites import read_site, read_sites
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import forget_data, server_data
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import distinct
 
@@ -233,7 +233,8 @@ def test_labels_from_a_list_change_neither_test_set_nor_held_out_labels(tmp_path
     truth = loose(class_folders(tmp_path, 10) / "Unlabelled", 9)
 
     def scored_on():
-        data = load_dataset(compose(["dataset=files", f"dataset.root={tmp_path}"]).dataset, False)
+        forget_data()
+        data = server_data(compose(["dataset=files", f"dataset.root={tmp_path}"]).dataset, False)
         site = Site.of("site", data)
         return data.test.images.names(), site.images[site.held_out(0.2)].names(), len(site.labels)
 
@@ -346,7 +347,7 @@ def test_test_images_are_dealt_like_the_training_images():
 def test_given_labels_are_all_used_and_a_fifth_tests(tmp_path, run):
     loose(class_folders(tmp_path / "data", 10), 50)
     words = ["dataset=files", f"dataset.root={tmp_path}/data"]
-    assert len(load_dataset(compose(words).dataset, False).test) == 6
+    assert len(server_data(compose(words).dataset, False).test) == 6
     job = run(*words, "rounds=[1,1,0]")
     assert sum(sum(site.labels_by_class) for site in job.result.sites) == 24
     assert job.result.phases[-1].pseudo_label_accuracy is None

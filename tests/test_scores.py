@@ -25,7 +25,9 @@ from twopfl_flwr.report.write import write_report
 def test_held_out_images_follow_their_content(tmp_path):
     def held_out():
         data = read(tmp_path)
-        return set(holdout.exam(data, 0.2).keys), set(split_every(5, data.train)[1].keys)
+        return set(holdout.evaluation_split(data, 0.2).keys), set(
+            split_every(5, data.train)[1].keys
+        )
 
     class_folders(tmp_path, 22)
     before = held_out()
@@ -80,7 +82,9 @@ def test_repeats_are_left_out_of_the_score_and_counted(run, tmp_path, capsys):
 def test_copies_at_another_site_score_nothing(run, tmp_path):
     data = three_sites(tmp_path / "data")
     north = sites(data).members["north"]
-    shutil.copy(data / "north" / holdout.exam(north, 0.1).images.names()[0], data / "east/x.png")
+    shutil.copy(
+        data / "north" / holdout.evaluation_split(north, 0.1).images.names()[0], data / "east/x.png"
+    )
     class_folders(data / "south/test", 3, seed=19)
     result = run("dataset=sites", f"dataset.root={data}").result
     assert ([site.scored_on for site in result.sites], result.repeats) == ([0, 5, 6], 4)

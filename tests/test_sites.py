@@ -50,8 +50,8 @@ class Federation:
 
     def run(self, *words):
         app = ClientApp()
-        for decorate in (app.query, app.train, app.evaluate):
-            decorate()(self._answer)
+        for decorate in (app.query(), app.query("keep"), app.train(), app.evaluate()):
+            decorate(self._answer)
         with closing(LocalGrid(app, len(NAMES), workers=3)) as grid:
             names = dict(zip(grid.get_node_ids(), NAMES, strict=True))
             grid.get_node_ids = lambda: [n for n, name in names.items() if name not in self.offline]

@@ -17,7 +17,7 @@ from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, 
 from tests.conftest import BRIEF
 from twopfl_flwr import client_app
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data.sources import load_dataset
+from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.network import to_tensor
@@ -85,7 +85,7 @@ def test_the_documented_server_app_trains(grid):
     names = {"models": []}
     exec(SERVER_APP_TEXT + "    models.append(model)", names)
     names["app"](grid, None)
-    test = load_dataset(compose([]).dataset, False).test
+    test = server_data(compose([]).dataset, False).test
     guesses = names["models"][0](to_tensor(test.images, torch.device("cpu"))).argmax(1)
     assert (guesses.numpy() == test.labels).mean() > 0.8
 

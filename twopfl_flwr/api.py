@@ -17,7 +17,7 @@ from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
-from twopfl_flwr.names import distinct, identity, spelling
+from twopfl_flwr.names import canonical, distinct, spelling
 from twopfl_flwr.outcomes import RunResult, read_result
 from twopfl_flwr.use.model import Model
 
@@ -91,12 +91,12 @@ def _site_name(name: str) -> str:
 def _save(path: Path, **splits: Arrays) -> Path:
     names = {split: _label_names(arrays) for split, arrays in splits.items()}
     classes = distinct(name for labels in names.values() for name in labels if name)
-    numbers = {identity(name): number for number, name in enumerate(classes)}
+    numbers = {canonical(name): number for number, name in enumerate(classes)}
     content = {"classes": np.array(classes, str)}
     for split, arrays in splits.items():
         content[f"{split}_images"] = np.asarray(arrays.images)
         content[f"{split}_labels"] = np.array(
-            [numbers.get(identity(n), UNLABELLED) for n in names[split]]
+            [numbers.get(canonical(n), UNLABELLED) for n in names[split]]
         )
     path.parent.mkdir(exist_ok=True)
     np.savez(path, **content)  # type: ignore[arg-type]

@@ -20,7 +20,7 @@ def spelling(name: str) -> str:
 
 
 @lru_cache(4096)  # A sheet repeats its few labels on every row.
-def identity(name: str) -> str:
+def canonical(name: str) -> str:
     name = spelling(unicodedata.normalize("NFKC", name))
     name = name.removesuffix(".") or name
     return str(int(name)) if _WHOLE_NUMBER.fullmatch(name) else name.casefold()
@@ -30,7 +30,7 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
     """Each class once, as it is most often spelt: numbers by value, then words by alphabet."""
     spellings: dict[str, str] = {}
     for name, _ in Counter(names).most_common():
-        spellings.setdefault(identity(name), spelling(name))
+        spellings.setdefault(canonical(name), spelling(name))
     numbers = sorted(filter(_WHOLE_NUMBER.fullmatch, spellings), key=int)
     return tuple(spellings[key] for key in numbers + sorted(spellings.keys() - set(numbers)))
 
@@ -52,10 +52,10 @@ def patient_number(name: str, kind: str = "") -> int:
 
     It is odd for a serial number, such as P017, which another site may give to someone else.
     """
-    if not (name := identity(name)):
+    if not (name := canonical(name)):
         return 0
     return as_number(f"{kind} {name}") & ~1 | bool(_SERIAL_NUMBER.fullmatch(name))
 
 
 def words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", identity(name))
+    return re.findall(r"[^\W_]+", canonical(name))

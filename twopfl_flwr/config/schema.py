@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, mo
 
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import check_device, user_path
-from twopfl_flwr.names import identity
+from twopfl_flwr.names import canonical
 
 MAX_CLIENTS = 10_000
 MAX_CLASSES = 1000
@@ -113,7 +113,7 @@ class DatasetSettings(Frozen):
             raise ValueError("dataset.classes and .channels are for dataset=files or sites only.")
         if self.source != "sites" and self.test:
             raise ValueError("dataset.test is for dataset=sites only. Leave it out.")
-        if self.classes and len(set(map(identity, self.classes)) - {""}) < len(self.classes):
+        if self.classes and len(set(map(canonical, self.classes)) - {""}) < len(self.classes):
             raise ValueError("dataset.classes holds a name twice, or a blank. List each once.")
         if self.source not in ("emnist", "medmnist") and self.name is not None:
             raise ValueError("dataset.name picks within dataset=emnist or dataset=medmnist only.")

@@ -18,7 +18,7 @@ from twopfl_flwr.data.matching import Matcher, above
 from twopfl_flwr.data.tree import SPLITS, Tree
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import distinct, identity, patient_number
+from twopfl_flwr.names import canonical, distinct, patient_number
 
 # This file lists, one a line, the classes that are valid in the label-next list beside it.
 OFFERED = f".{LIST_NAME}.classes"
@@ -125,7 +125,7 @@ class Catalogue:
             ]
 
     def _read_sheets(self, names: list[str]) -> tuple[dict[str, Sheet], list[str]]:
-        sheets, unrelated, classes = {}, [], set(map(identity, set(self.labels) - {""}))
+        sheets, unrelated, classes = {}, [], set(map(canonical, set(self.labels) - {""}))
         for name in names:
             try:
                 if sheet := SheetReader(
@@ -174,15 +174,17 @@ class Catalogue:
                 raise TwopflError(f"{row.split!r} is no split. Write train, val or test.")
             self.splits[position] = SPLITS[row.split.casefold()]
         for column, patient in row.patients.items():
-            if identity(self._patients[column].setdefault(position, patient)) != identity(patient):
+            if canonical(self._patients[column].setdefault(position, patient)) != canonical(
+                patient
+            ):
                 raise TwopflError(f"{row.file} has another {column} on an earlier row. Keep one.")
         if not row.label or tree.means_no_label(row.label):
             return
-        if (label := identity(row.label)) == "-1":
+        if (label := canonical(row.label)) == "-1":
             raise TwopflError("-1 may be a class or no label. Leave it blank, or rename the class.")
         if position not in self._sources:
             self.labels[position], self._sources[position] = row.label, f"{sheet} row {row.number}"
-        elif identity(self.labels[position]) != label:
+        elif canonical(self.labels[position]) != label:
             raise TwopflError(
                 f"{row.file} is {row.label!r} here, but {self.labels[position]!r} in "
                 f"{self._sources[position]}. Keep one."
@@ -190,14 +192,14 @@ class Catalogue:
 
     def _clear_unlisted(self, covered: set[tuple[str, str]], sheets: dict[str, Sheet]) -> list[str]:
         """Unlabel images that a sheet covers but does not label. Returns the uncovered files."""
-        classes, lost, free = {identity(self.labels[at]) for at in self._sources}, [], []
+        classes, lost, free = {canonical(self.labels[at]) for at in self._sources}, [], []
         for position, file in enumerate(self.files):
             if position in self._sources:
                 continue
             if not covered or covered.isdisjoint((f, self.splits[position]) for f in above(file)):
                 free.append(file)
             elif self.labels[position]:
-                if identity(self.labels[position]) in classes:
+                if canonical(self.labels[position]) in classes:
                     lost.append(file)
                 self.labels[position] = ""
         if not lost:
@@ -236,9 +238,9 @@ class Catalogue:
 
     def _check_one_label_each(self) -> None:
         names = set(self.labels)
-        classes, several = set(map(identity, names)), set()
+        classes, several = set(map(canonical, names)), set()
         for name in names:
-            parts = {identity(part) for part in re.split("[|;,]", name)}
+            parts = {canonical(part) for part in re.split("[|;,]", name)}
             if len(parts) > 1 and ("|" in name or parts <= classes):
                 several.add(name)
         self._refuse(
@@ -272,9 +274,9 @@ class Catalogue:
         kept = path.read_text("utf-8", "replace").splitlines() if path.is_file() else []
         known = [*self.classes, *self.declared.classes, *other_classes, *kept, *self._offered]
         if classes := distinct(filter(None, known)):
-            allowed = set(map(identity, classes))
+            allowed = set(map(canonical, classes))
             self._refuse(
-                [at for at in answers if identity(self.labels[at]) not in allowed],
+                [at for at in answers if canonical(self.labels[at]) not in allowed],
                 f"is not one of the classes ({listing(classes)}). Correct it or, if it is new, "
                 f"list it as `classes` in {NAME}.",
             )

@@ -17,7 +17,7 @@ from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.declaration import NAME
 from twopfl_flwr.data.files import Source, open_source
 from twopfl_flwr.data.findings import Findings
-from twopfl_flwr.data.holdout import check_scorable, exam
+from twopfl_flwr.data.holdout import check_scorable, evaluation_split
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Labelled
 from twopfl_flwr.data.sources import for_simulation
 from twopfl_flwr.errors import DataProblems, TwopflError, listing
@@ -109,7 +109,9 @@ class Check(Findings):
         if found.server.test and (test := sites.test_path(settings)):
             self.datasets[test] = found.server
         if self.no_problems:
-            check_scorable(found.server, (len(exam(d, hold_out)) for d in found.members.values()))
+            check_scorable(
+                found.server, (len(evaluation_split(d, hold_out)) for d in found.members.values())
+            )
 
 
 def overview(path: Path) -> str:

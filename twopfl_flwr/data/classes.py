@@ -8,7 +8,7 @@ import numpy as np
 from twopfl_flwr.config.schema import MAX_CLASSES
 from twopfl_flwr.data.images import UNLABELLED, Dataset
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import identity
+from twopfl_flwr.names import canonical
 
 
 class UnknownClasses(TwopflError):
@@ -21,15 +21,15 @@ class UnknownClasses(TwopflError):
 
 
 def unknown_classes(dataset: Dataset, classes: Sequence[str]) -> list[str]:
-    known = set(map(identity, classes))
-    return [name for name in dataset.classes if identity(name) not in known]
+    known = set(map(canonical, classes))
+    return [name for name in dataset.classes if canonical(name) not in known]
 
 
 def renumber(dataset: Dataset, classes: Sequence[str]) -> Dataset:
     """Turn labels into positions in `classes`, which must include all the data set's classes."""
-    positions = {identity(name): position for position, name in enumerate(classes)}
+    positions = {canonical(name): position for position, name in enumerate(classes)}
     # UNLABELLED, being -1, looks up the last entry.
-    table = np.array([*(positions[identity(name)] for name in dataset.classes), UNLABELLED])
+    table = np.array([*(positions[canonical(name)] for name in dataset.classes), UNLABELLED])
     splits = {
         name: replace(part, labels=table[part.labels]) for name, part in dataset.splits.items()
     }

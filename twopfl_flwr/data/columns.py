@@ -11,7 +11,7 @@ from twopfl_flwr.data.matching import Matcher
 from twopfl_flwr.data.sheets import HEADER_ROWS, LIST_COLUMNS, Table, as_written, read_tables
 from twopfl_flwr.data.tree import SPLITS
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import identity, words
+from twopfl_flwr.names import canonical, words
 
 LIST_NAME = "label-next"
 _PATIENT = re.compile(r"(patient|subject|participant)(id|no|number|name)?|group")
@@ -212,7 +212,7 @@ class SheetReader:
             header = list(map(column_key, cells))
             for column in map(header.index, self._patient_columns(header)):
                 if any(
-                    row[column:] and identity(row[column]) in self._folder_classes
+                    row[column:] and canonical(row[column]) in self._folder_classes
                     for row in table[at:]
                 ):
                     raise TwopflError(
@@ -226,7 +226,7 @@ class SheetReader:
         file = self._file_column(names, body)
         rows = [row for row in body if len(row) >= len(header) and any(row)]
         columns = {
-            header[at]: [identity(row[at]) for row in rows]
+            header[at]: [canonical(row[at]) for row in rows]
             for at, name in enumerate(names)
             if name not in taken and at != file
         }
@@ -257,14 +257,14 @@ def _is_usual_header(cells: Sequence[str]) -> bool:
 
 
 def _is_number(cell: str) -> bool:
-    return identity(cell).isdecimal()
+    return canonical(cell).isdecimal()
 
 
 def _label(number: int, cells: dict[str, str]) -> str:
     """A row's label, from a single column or from one-hot columns."""
     if len(cells) == 1:
         return as_written(*cells.values())
-    one_hot = {name: identity(cell) for name, cell in cells.items()}
+    one_hot = {name: canonical(cell) for name, cell in cells.items()}
     if set(one_hot.values()) - {"0", "1", ""}:
         raise TwopflError(f"row {number} has more than 0 and 1 in its class columns. Use those.")
     return "|".join(name for name, flag in one_hot.items() if flag == "1")

@@ -20,7 +20,7 @@ from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.data.npz import read_npz
 from twopfl_flwr.data.scales import SiteScale
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import distinct, identity
+from twopfl_flwr.names import canonical, distinct
 
 LARGEST_DEFAULT_SIZE = 64
 Source = Catalogue | Dataset
@@ -120,8 +120,8 @@ def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
         for name, is_image in zip(catalogue.labels, batch.is_image.tolist(), strict=True)
     ]
     classes = distinct(filter(None, names))
-    positions = {identity(name): position for position, name in enumerate(classes)}
-    numbers = {name: positions.get(identity(name), UNLABELLED) for name in set(names)}
+    positions = {canonical(name): position for position, name in enumerate(classes)}
+    numbers = {name: positions.get(canonical(name), UNLABELLED) for name in set(names)}
     labels = np.array([numbers[name] for name in names], np.int64)
     patients = catalogue.patients(batch.metadata["patient"], format_1)
     everything = Labelled(

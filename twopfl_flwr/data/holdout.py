@@ -39,13 +39,13 @@ def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
     return new, len(picked) - len(new)
 
 
-def exam(data: Dataset, share: float) -> Labelled:
+def evaluation_split(data: Dataset, share: float) -> Labelled:
     """A site's evaluation split: its test split if it has one, or else its held-out labels."""
     return data.train[held_out(data.train, share)[0]] if data.test is None else data.test
 
 
-def check_scorable(server: Dataset, exam_sizes: Iterable[int]) -> None:
-    if server.test is None and not any(exam_sizes):
+def check_scorable(server: Dataset, evaluation_sizes: Iterable[int]) -> None:
+    if server.test is None and not any(evaluation_sizes):
         raise TwopflError(
             "Nothing can score the model: there is no test set, and no site holds out a label. "
             f"Set dataset.test, raise recipe.hold_out, or label more images. {NO_PATIENTS}"

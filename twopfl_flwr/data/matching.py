@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 
 from twopfl_flwr.data.decode import SUFFIXES
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.names import identity
+from twopfl_flwr.names import canonical
 
 
 class Matcher:
@@ -83,7 +83,7 @@ class Matcher:
 
     @cached_property
     def _top_level_names(self) -> set[str]:
-        return set(map(identity, {file.partition("/")[0] for file in self._files}))
+        return set(map(canonical, {file.partition("/")[0] for file in self._files}))
 
     @cached_property
     def _by_suffix(self) -> dict[tuple[str, ...], list[int]]:
@@ -94,7 +94,7 @@ class Matcher:
             folder, _, name = file.rpartition("/")
             stem, _, suffix = name.rpartition(".")
             above = ("", *folders.get(folder, ()))
-            for last in map(identity, [name, stem] if suffix.lower() in SUFFIXES else [name]):
+            for last in map(canonical, [name, stem] if suffix.lower() in SUFFIXES else [name]):
                 for start in range(len(above) + 1):
                     positions[*above[start:], last].append(position)
         return dict(positions)
@@ -107,4 +107,4 @@ def above(file: str) -> Iterator[str]:
 
 def _parts(path: str) -> tuple[str, ...]:
     """Normalised: Windows ignores case, macOS decomposes accents, and spreadsheets drop zeros."""
-    return tuple(map(identity, path.split("/")))
+    return tuple(map(canonical, path.split("/")))

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
 from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.names import identity
+from twopfl_flwr.names import canonical
 
 _SPLITS = ("train", "val", "test")
 _LAYOUT = "train_images and train_labels, and may hold the same for val and test"
@@ -35,7 +35,7 @@ def read_npz(path: Path) -> Dataset:
     ):
         raise TwopflError(f"{path}: classes must be a list of names, with one for each label.")
     classes = tuple(str(value if names is None else names[value]) for value in values[1:])
-    if len(set(map(identity, classes))) < len(classes):
+    if len(set(map(canonical, classes))) < len(classes):
         raise TwopflError(f"{path}: classes holds one name twice. Give each class its own.")
     train = splits.get("train", next(iter(splits.values()))[:0])
     return Dataset(classes, train, splits.get("val") or None, splits.get("test") or None)

@@ -21,7 +21,7 @@ from twopfl_flwr.data.tree import SPLITS
 from twopfl_flwr.data.walk import is_system_file
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import user_path
-from twopfl_flwr.names import distinct, identity
+from twopfl_flwr.names import canonical, distinct
 
 
 @dataclass(frozen=True)
@@ -169,10 +169,10 @@ def _check_shared_classes(
     datasets: dict[Path, Dataset], sources: dict[Path, Source], findings: Findings
 ) -> None:
     """Refuse a site that shares no class: its folders may be patients, or in another language."""
-    holders = Counter(identity(name) for dataset in datasets.values() for name in dataset.classes)
+    holders = Counter(canonical(name) for dataset in datasets.values() for name in dataset.classes)
     labelled = {path: dataset.classes for path, dataset in datasets.items() if dataset.classes}
     for path, names in labelled.items():
-        if len(labelled) > 1 and all(holders[identity(name)] == 1 for name in names):
+        if len(labelled) > 1 and all(holders[canonical(name)] == 1 for name in names):
             problem = (
                 f"It shares no class with the other sites; it has {listing(map(repr, names))}. "
                 "Rename them, or list every class in dataset.classes."

@@ -12,12 +12,6 @@ from twopfl_flwr.data.images import Dataset, split_every
 from twopfl_flwr.errors import TwopflError
 
 
-def load_dataset(settings: DatasetSettings, search: bool) -> Dataset:
-    """Read the data afresh."""
-    forget_data()
-    return server_data(settings, search)
-
-
 def forget_data() -> None:
     cached_dataset.cache_clear()
     cached_sites.cache_clear()

@@ -12,7 +12,7 @@ from functools import lru_cache
 
 from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
 from twopfl_flwr.errors import listing
-from twopfl_flwr.names import distinct, identity, words
+from twopfl_flwr.names import canonical, distinct, words
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -86,7 +86,7 @@ class Tree:
         files = [file for file in files if not self._is_stated_unlabelled(file)]
         places = {file.rpartition("/")[0]: self._place(file) for file in files}
         labelled = {folder: place for folder, place in places.items() if place.levels}
-        one_class = len({identity(place.label) for place in labelled.values()}) == 1
+        one_class = len({canonical(place.label) for place in labelled.values()}) == 1
         return (
             _several_levels(labelled)
             or (classes_in_names(files) if one_class else None)
@@ -111,7 +111,7 @@ class Tree:
             levels = {stated: parts[stated]} if stated in parts else {}
         else:
             # In train/train, the second is a class of vehicle.
-            if len(splits) > 1 and identity(parts[len(parts)]) in SPLITS:
+            if len(splits) > 1 and canonical(parts[len(parts)]) in SPLITS:
                 del splits[len(parts)]
             levels = {
                 d: name for d, name in parts.items() if _without_fillers(name) and d not in splits
@@ -131,8 +131,8 @@ class Tree:
     def _is_patient(self, name: str, folder: str) -> bool:
         """Whether `name` is the PatientID of three sampled files. One could match by chance."""
         files = self._contents[folder]
-        patients = (identity(self._patient_of(files[at])) for at in {0, len(files) // 2, -1})
-        return all(p == identity(name) or (p[2:] and p in words(name)) for p in patients)
+        patients = (canonical(self._patient_of(files[at])) for at in {0, len(files) // 2, -1})
+        return all(p == canonical(name) or (p[2:] and p in words(name)) for p in patients)
 
 
 def name_part(pattern: re.Pattern[str], file: str) -> str:
@@ -156,7 +156,7 @@ def is_filler(name: str) -> bool:
 def classes_in_names(files: Sequence[str]) -> Ambiguity | None:
     pattern = re.compile(_NAME_THEN_NUMBER)
     names = [name_part(pattern, file).strip("-_. (") for file in files]
-    counts = Counter(map(identity, filter(None, names)))
+    counts = Counter(map(canonical, filter(None, names)))
     if len(counts) < 2 or min(counts.values()) < 2 or counts.total() < 0.9 * len(files):
         return None
     tops = [file.partition("/")[0] for file in files]
@@ -217,9 +217,9 @@ def _batches(labelled: Mapping[str, FolderInfo]) -> Ambiguity | None:
 
 
 def _beside_splits(places: Mapping[str, FolderInfo]) -> Ambiguity | None:
-    inside = {identity(place.label) for place in places.values() if place.inside_split}
+    inside = {canonical(place.label) for place in places.values() if place.inside_split}
     outside = {f: place for f, place in places.items() if place.levels and not place.inside_split}
-    if inside and (strays := [f for f, p in outside.items() if identity(p.label) not in inside]):
+    if inside and (strays := [f for f, p in outside.items() if canonical(p.label) not in inside]):
         return Ambiguity(
             f"{listing(strays)}: not a split, nor a class that the splits have. It seems to hold "
             "images without labels. If it is a class, move it into train/.",

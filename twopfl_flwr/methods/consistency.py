@@ -60,8 +60,7 @@ class Consistency(Supervised):
         logits = dict(zip(names, outputs.split([len(batch[n]) for n in names]), strict=True))
         if "images" not in batch:
             return self.unlabelled_loss(logits, batch)
-        logits = {name: own + batch["offsets"] for name, own in logits.items()}
-        supervised = F.cross_entropy(logits["images"], batch["targets"])
+        supervised = F.cross_entropy(logits["images"] + batch["offsets"], batch["targets"])
         return supervised + self.arguments.unlabelled_weight * self.unlabelled_loss(logits, batch)
 
     @abstractmethod
