@@ -20,7 +20,7 @@ def perform(task: Task, site: Site, client: Client) -> dict[str, ArrayLike]:
         if any(statistic.everyone for statistic in asked.values()):
             values |= method.evaluate(client)
     with client.clock.timing("pseudo_labelling"):
-        if task.phase_thresholds and len(client.unlabelled):
+        if "phase_pseudo_labels" in asked and task.phase_thresholds and len(client.unlabelled):
             labels = accept(method.predict(client), task.phase_thresholds)
             values["phase_pseudo_labels"] = client.count_pseudo_labels(labels)
         if task.train:
