@@ -12,13 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.folders import CLASSES, class_folders, loose, picture, save, three_sites
-from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import batch, catalogue, sheets
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.check import Check
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.partition import deal_alike, partition_groups
 from twopfl_flwr.data.sites import read_site, read_sites
 from twopfl_flwr.data.sources import forget_data, server_data

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from flwr.app import Error
 from torch.nn import functional as F
 
 from benchmarks.federation import TWOPFL, hosts
@@ -108,7 +109,7 @@ def test_a_rival_learns_from_every_type_of_client_whatever_the_workers(run, name
 def test_fixmatch_averages_over_rejected_images_too():
     logits = torch.tensor([[2.0, 0], [0, 5]])
     loss = method("method=fixmatch").unlabelled_loss(
-        {"strong": logits}, {"labels": torch.tensor([1, -1])}
+        {"student": logits}, {"labels": torch.tensor([1, -1])}
     )
     assert loss == pytest.approx(-logits[0].log_softmax(0)[1] / 2)
 
@@ -118,7 +119,7 @@ def test_sage_leans_on_the_global_label_as_the_confidences_differ():
     local = torch.tensor([[0.9, 0.1], [0.6, 0.4], [0.6, 0.4]])
     strong = torch.zeros(3, 2, requires_grad=True)
     batch = {"global": torch.tensor([[0.15, 0.85], [0.1, 0.9], [0.3, 0.7]])}
-    sage.unlabelled_loss({"weak": local.log(), "strong": strong}, batch).backward()
+    sage.unlabelled_loss({"weak": local.log(), "student": strong}, batch).backward()
     # The gradient of each image's loss is its probabilities less its target.
     expected = [[0.5 - 0.5, 0], [0.5 - 0, -0.5], [0, 0]]
     assert (3 * strong.grad).numpy() == pytest.approx(np.array(expected), abs=1e-4)
@@ -147,6 +148,8 @@ def test_a_round_that_is_sent_again_starts_from_the_same_memory(tmp_path):
         memory.save({"seen": np.append(memory.load().get("seen", []), number)[::-1]})
     assert Memory(tmp_path, 5).load()["seen"].tolist() == [4, 1, 2]
     assert len(list(tmp_path.iterdir())) == 2
+    Memory(tmp_path, 5).save({})
+    assert Memory(tmp_path, 6).load() == {}
 
 
 class Proximal(Supervised):
@@ -174,11 +177,6 @@ class Proximal(Supervised):
         return {"visits": client.memory["visits"]}
 
 
-class Leaking(Proximal):
-    def train(self, client):
-        return super().train(client) | {"pixels": client.images.pixels()}
-
-
 def test_a_users_method_gives_one_model_in_a_deployment_and_a_simulation(run, tmp_path):
     words = ["method=custom", "method.target=tests.test_methods.Proximal", "rounds=[5,0,0]"]
     federation = Federation(tmp_path)
@@ -188,9 +186,59 @@ def test_a_users_method_gives_one_model_in_a_deployment_and_a_simulation(run, tm
     assert not list(tmp_path.glob("*/.memory/**/*.safetensors"))
 
 
-def test_what_a_method_has_not_declared_is_not_sent(run):
-    with pytest.raises(TwopflError, match=r"test_methods\.Leaking .*pixels was not declared"):
-        run("method=custom", "method.target=tests.test_methods.Leaking")
+@pytest.mark.parametrize(
+    ("hook", "mistake", "message"),
+    [
+        ("train", lambda _, client: {"pixels": client.images.pixels()}, "pixels was not declared"),
+        ("train", lambda _, client: None, "must call `fit`"),
+        ("train", lambda _, client: client.fit([], 3, 1), "one batch for each of its 3 steps"),
+        ("weight_limit", lambda _, client: 1, "limit of 1.*`weight_limit`"),
+        ("plan", lambda _, round: None, "must return a Plan"),
+        ("plan", lambda _, round: Plan(phase="a", thresholds=[0.5]), "10 thresholds"),
+        ("statistics", lambda *_: {"test": Statistic(limit=1)}, "'test' is taken"),
+        ("aggregate", lambda _, round, updates: next(updates).weights[1:], "finite weights"),
+        ("update", lambda self, *_: setattr(self.state, "class_bias", np.ones(3)), "plain lists"),
+    ],
+)
+def test_a_mistake_in_a_method_is_named(run, monkeypatch, hook, mistake, message):
+    monkeypatch.setattr(Supervised, hook, mistake)
+    with pytest.raises(TwopflError, match=message):
+        run("method=custom", "method.target=twopfl_flwr.methods.Supervised", "protocol.clients=2")
+
+
+def test_outputs_are_the_global_models_even_after_training(run, monkeypatch):
+    def train(self, client):
+        before = client.outputs[0]
+        del client.outputs
+        self.fit(client)
+        assert torch.equal(client.outputs[0], before)
+        sizes.add(len(before) > 0)
+
+    words = "method=custom", "method.target=twopfl_flwr.methods.Supervised", "rounds=[2,0,0]"
+    plain, sizes = run(*words), set()
+    monkeypatch.setattr(Supervised, "train", train)
+    assert (run(*words).model, sizes) == (plain.model, {False, True})
+
+
+class Smoothing(Supervised):
+    def aggregate(self, round, updates):
+        median = np.median(np.stack([update.weights for update in updates]), 0)
+        mean = self.memory.setdefault("mean", median)
+        mean += (median - mean) / 2
+        return mean
+
+
+@pytest.mark.parametrize("failing", [{"north"}, {"north", "south"}])
+def test_a_round_that_is_sent_again_leaves_no_trace_in_the_servers_memory(run, tmp_path, failing):
+    def tamper(name, number, reply):
+        return failing.remove(name) or Error(5) if number == 2 and name in failing else reply
+
+    words = ["method=custom", "method.target=tests.test_methods.Smoothing", "rounds=[3,0,0]"]
+    federation = Federation(tmp_path)
+    federation.tamper = tamper
+    job = federation.run(*words, "quorum=3")
+    assert not failing
+    assert job.model == run(*JOB, *words, "engine=local", f"dataset.root={federation.data}").model
 
 
 def test_the_documented_method_runs_in_a_sweep_and_under_flowers_engine(tmp_path):

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.images import Dataset, Images, Labelled
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.partition import partition, type_counts
 from twopfl_flwr.errors import TwopflError
 

@@ -163,6 +163,7 @@ TAMPERINGS = {
     "no weight": counts("weight", [0]),
     "negative": counts("pseudo_labels", [-1]),
     "too many right": counts("held_out", [999], [1]),
+    "too few scored": counts("held_out", [0.5]),
     "not a number": counts("confidence", [float("nan")]),
     "out of bounds": counts("confidence", [1], [10**6]),
     "not declared": counts("contests", [1]),

@@ -7,11 +7,12 @@ from flwr.clientapp import ClientApp
 
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
-from twopfl_flwr.errors import DataChanged, DeviceError, TwopflError
+from twopfl_flwr.errors import DataChanged, DeviceError, MethodError, TwopflError
 from twopfl_flwr.messages import DELIVER, Failure
 
 log = logging.getLogger(__name__)
 app = ClientApp()
+_CODES = {DataChanged: Failure.CHANGED, DeviceError: Failure.DEVICE, MethodError: Failure.METHOD}
 
 
 @app.query()
@@ -34,9 +35,7 @@ def _discreetly(message: Message, context: Context) -> RecordDict | Error:
         return _handle(message, context)
     except TwopflError as error:
         log.error("%s", error)
-        if isinstance(error, DataChanged):
-            return Error(Failure.CHANGED)
-        return Error(Failure.DEVICE if isinstance(error, DeviceError) else Failure.DATA)
+        return Error(_CODES.get(type(error), Failure.DATA))
     except Exception:
         log.exception("This site could not answer")
         return Error(Failure.UNEXPECTED)

@@ -23,6 +23,10 @@ class DeviceError(TwopflError):
     """A GPU cannot be used, or memory has run out."""
 
 
+class MethodError(TwopflError):
+    """A mistake in a method's code, or its file is not there."""
+
+
 class DataProblems(TwopflError):
     """All that is wrong with a folder, so that it can be put right in one go."""
 

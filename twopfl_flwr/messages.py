@@ -36,6 +36,7 @@ class Failure(IntEnum):
     DATA = 101
     DEVICE = 102
     UNEXPECTED = 103
+    METHOD = 104
     CHANGED = 110  # Its data is no longer what the run began with.
 
 

@@ -49,8 +49,8 @@ def details(probabilities: Floats, labels: Integers) -> Statistics:
 
 def declare_details(classes: int, images: int) -> Declared:
     return {
-        "confusion": Statistic(shape=(classes, classes), limit=images),
-        "calibration": Statistic(shape=(CALIBRATION_BINS, 2), limit=images),
+        "confusion": Statistic(shape=(classes, classes), limit=images, exact=True),
+        "calibration": Statistic(shape=(CALIBRATION_BINS, 2), limit=images, exact=True),
         "confidence_percent": Statistic(shape=(CALIBRATION_BINS,), limit=100 * images),
         "ranks": Statistic(shape=(classes, 3), limit=images**2),
     }

@@ -20,6 +20,7 @@ class Statistic(Frozen):
     shape: tuple[Count, ...] = ()
     limit: float  # On the sum of its absolute values, at one client. At 0, it is not asked for.
     signed: bool = False  # Whether values may be negative.
+    exact: bool = False  # Whether they are whole numbers that add up to the limit.
     everyone: bool = False  # Whether clients that sit the round out are asked for it too.
 
 
@@ -39,6 +40,8 @@ def checked(values: Mapping[str, ArrayLike], declared: Declared) -> Statistics:
             raise ValueError(f"{name} is not within its limit of {statistic.limit:g}")
         elif not statistic.signed and (array < 0).any():
             raise ValueError(f"{name} is negative, and was not declared signed")
+        elif statistic.exact and (array.sum() != statistic.limit or (array % 1).any()):
+            raise ValueError(f"{name} is not whole numbers that add up to {statistic.limit:g}")
     return {name: array for name, array in arrays.items() if name in declared}
 
 

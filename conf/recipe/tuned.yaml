@@ -16,7 +16,7 @@ recipe:
   adjust_logits: true
   weighting: classes
   class_bias: true
-  label_share: 0.5
+  label_share: 0.35
   alternate_from: 2000
   hold_out: 0.1
   labelling: {neighbours: 10, align: true}

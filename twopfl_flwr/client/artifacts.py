@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import OFFERED
 from twopfl_flwr.data.columns import LIST_NAME
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.data.sheets import LIST_COLUMNS, as_csv

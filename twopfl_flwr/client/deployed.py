@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from twopfl_flwr.client.simulation import partition_name, simulated_site
-from twopfl_flwr.client.site import Site
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data import cache
 from twopfl_flwr.data.files import is_npz
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import Dataset, Images, Labelled, Pixels
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.repeats import with_validation
 from twopfl_flwr.data.sites import read_site
 from twopfl_flwr.errors import TwopflError

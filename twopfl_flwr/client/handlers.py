@@ -17,15 +17,15 @@ from numpy.typing import ArrayLike
 from twopfl_flwr import statistics
 from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
-from twopfl_flwr.client.memory import Memory
+from twopfl_flwr.client.memory import Memory, contiguous
 from twopfl_flwr.client.node import Node
 from twopfl_flwr.client.simulation import simulated_site
-from twopfl_flwr.client.site import Oracle, Site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
-from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
+from twopfl_flwr.data.local import Oracle, Site
+from twopfl_flwr.errors import DataChanged, MethodError, TwopflError, explained_memory_errors
 from twopfl_flwr.layout import MEMORY
 from twopfl_flwr.learning import devices
 from twopfl_flwr.learning.frozen import as_trained
@@ -130,12 +130,10 @@ def keep(content: RecordDict, node: Node) -> RecordDict:
 def _reply(task: Task, values: dict[str, ArrayLike], weights: Weights | None) -> RecordDict:
     """Nothing leaves that the task did not declare."""
     try:
-        checked = statistics.checked(values, task.statistics)
+        checked = statistics.checked(contiguous(values), task.statistics)
     except ValueError as error:
-        raise TwopflError(
-            f"A statistic of {task.settings.method.label} is unlike its declaration: {error}. "
-            "Mend the one or the other."
-        ) from error
+        hook = "`weight_limit`" if str(error).startswith("weight ") else "`statistics`"
+        raise MethodError(f"The method's {error}. Mend it, or the method's {hook}.") from error
     reply = RecordDict({"statistics": statistics.pack(checked)})
     if weights is not None:
         reply["weights"] = to_record(weights)
@@ -154,7 +152,7 @@ def _trained_weights(network: Network, frozen: Weights) -> Weights:
 
 def _memory_folder(settings: Settings, run: str, node: Node, site: Site) -> Path:
     if node.deployed:
-        return node.results / MEMORY / run
+        return node.results / MEMORY / run / site.name
     return Path(str(settings.out), MEMORY, run, site.name)
 
 

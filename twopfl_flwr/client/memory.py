@@ -1,12 +1,14 @@
 """What a method keeps at a site between rounds. It is on disk, so that it survives a restart."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from safetensors import SafetensorError
+from torch import Tensor
 
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.storage import write_whole
@@ -34,12 +36,16 @@ class Memory:
         return {name: array.copy() for name, array in arrays.items()}
 
     def save(self, arrays: Arrays) -> None:
-        if arrays:
+        if arrays or self._earlier:
             write_whole(self._path, safetensors.numpy.save(contiguous(arrays)))
             for path in self._earlier[:-1]:
                 path.unlink(missing_ok=True)
 
 
-def contiguous(arrays: Arrays) -> Arrays:
-    """safetensors would write a transposed or sliced array's memory as it lies."""
-    return {name: np.asarray(array, order="C") for name, array in arrays.items()}
+def as_array(values: ArrayLike | Tensor) -> NDArray[Any]:
+    """In C order, as safetensors writes an array's memory as it lies."""
+    return np.asarray(values.detach().cpu() if isinstance(values, Tensor) else values, order="C")
+
+
+def contiguous(arrays: Mapping[str, ArrayLike | Tensor]) -> Arrays:
+    return {name: as_array(array) for name, array in arrays.items()}

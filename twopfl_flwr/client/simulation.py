@@ -6,9 +6,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from twopfl_flwr.client.site import Oracle, Site
 from twopfl_flwr.config.schema import Protocol, Settings
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers
+from twopfl_flwr.data.local import Oracle, Site
 from twopfl_flwr.data.partition import Share, deal_alike, partition_groups
 from twopfl_flwr.data.repeats import with_validation
 from twopfl_flwr.data.sources import cached_dataset, cached_sites

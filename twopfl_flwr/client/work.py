@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twopfl_flwr import scoring
-from twopfl_flwr.client.site import Site
 from twopfl_flwr.data.images import Labelled, rank_in_class
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.messages import ACTIVITIES, Task
 from twopfl_flwr.methods import create
 from twopfl_flwr.methods.client import Client

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pydantic import JsonValue
 
 from twopfl_flwr.config.schema import MethodSettings, Settings
+from twopfl_flwr.errors import MethodError, TwopflError
 from twopfl_flwr.learning.custom import find_class
 from twopfl_flwr.messages import EVERY_TYPE, Federation, Plan, Profile, Round
 from twopfl_flwr.methods.base import Method, Update
@@ -29,9 +30,12 @@ __all__ = [
 
 
 def method_class(settings: MethodSettings) -> type[Method]:
-    if settings.target:
+    if not settings.target:
+        return TwoPhase
+    try:
         return find_class(settings.target, Method)  # type: ignore[type-abstract]
-    return TwoPhase
+    except TwopflError as error:
+        raise MethodError(str(error)) from error
 
 
 def create(settings: Settings, federation: Federation, state: Mapping[str, JsonValue]) -> Method:

@@ -47,7 +47,7 @@ class Method(ABC):
 
     @abstractmethod
     def plan(self, round: Round) -> Plan:
-        """It may be asked more than once, so it must not change the state."""
+        """It may be asked twice, or a round ahead, so it must not change the state."""
 
     def statistics(self, round: Round, plan: Plan, client: Profile) -> Declared:
         """What `evaluate` and `train` return. Names and shapes must not depend on the client."""
@@ -58,7 +58,7 @@ class Method(ABC):
         return client.labelled + client.unlabelled
 
     def aggregate(self, round: Round, updates: Iterable[Update]) -> Weights | None:
-        """The next global model, or None to keep it. `updates` can be read once."""
+        """The next weights, or None to keep the last. `updates` has one or more; read it once."""
         return weighted_mean((update.weights, update.weight, None) for update in updates)
 
     def update(self, round: Round, plan: Plan, totals: Statistics) -> None:  # noqa: B027

@@ -7,7 +7,9 @@ if that is a tail class. Residual weight connections blend earlier weights back 
 Departures from the authors' code:
 - The optimiser, the steps, the weights in the average, MixUp and logit adjustment are the recipe's.
   Their labelled clients train eleven times as long as the others.
-- A labelled client blends once a round, not every five epochs, and not in the warm-up.
+- A labelled client blends once a round, with the weights that it was sent, and not in the warm-up.
+  Theirs blends every five epochs, with its weights after the first.
+- Pseudo-labels are those of the plain images, not of the augmented views that train.
 - A client may hold both labelled and unlabelled images.
 - The defaults are tuned for short runs. Theirs are a base of 0.84 and a `client_residual` of 0.8.
 """
@@ -29,10 +31,10 @@ from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
 class CBAFed(Supervised):
     class Arguments(Supervised.Arguments):
-        base: Fraction = 0.84  # τ
+        base: Fraction = 0.7  # τ
         cap: Fraction = 0.95  # On any class's threshold.
         tail: Fraction = 0.03  # A class with a smaller share is a tail class.
-        client_residual: Fraction = 0.8  # The share of the earlier weights in a blend.
+        client_residual: Fraction = 0.4  # The share of the earlier weights in a blend.
         server_residual: Fraction = 0.5
         skip: PositiveCount = 5  # Rounds between the server's blends.
 

@@ -1,6 +1,7 @@
 """A client as a method sees it during one round."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -9,8 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from twopfl_flwr import scoring
-from twopfl_flwr.client.site import Oracle, Site
 from twopfl_flwr.data.images import UNLABELLED, Integers
+from twopfl_flwr.data.local import Oracle, Site
+from twopfl_flwr.errors import MethodError
 from twopfl_flwr.learning.augment import Augmentation
 from twopfl_flwr.learning.batches import batches
 from twopfl_flwr.learning.devices import pixel_budget
@@ -42,7 +44,7 @@ class Client:
         self.memory = memory  # Arrays that stay at the site, from round to round.
         self.rng = self.generator("training")
         self.clock = Stopwatch()
-        self.statistics: Statistics = {}  # Those that every method reports.
+        self.statistics: Statistics = {}  # Those common to all methods, which it counts itself.
 
         held_out = site.held_out(task.settings.recipe.hold_out)
         holding = task.round.hold_out or site.data.test is None
@@ -62,12 +64,16 @@ class Client:
 
     @cached_property
     def held_out_probabilities(self) -> Floats:
-        return scoring.predict(self.network, self.held_out)
+        with self._global_model():
+            return scoring.predict(self.network, self.held_out)
 
     @cached_property
     def outputs(self) -> tuple[Tensor, Tensor]:
-        """The global model's logits and features for `unlabelled`. Read it before `fit`."""
-        with self._trainer.precision():
+        """The global model's logits and features for `unlabelled`."""
+        if not len(self.unlabelled):
+            nothing = self.network.flat.new_empty(0, self._task.federation.classes)
+            return nothing, nothing
+        with self._global_model(), self._trainer.precision():
             return self.network.infer(self.unlabelled)
 
     @cached_property
@@ -122,7 +128,7 @@ class Client:
             rates *= np.minimum(1, np.arange(1, steps + 1) / _WARM_UP_STEPS)
         seed = int(self.generator("dropout").integers(2**62))
         with self.clock.timing("training"):
-            self._trainer.fit(batches, rates.tolist(), loss, seed)
+            self._trainer.fit(_exactly(steps, batches), rates.tolist(), loss, seed)
         self.statistics["weight"] = np.array(weight, float)
         self._add("images_trained", np.array(steps * self._task.settings.recipe.batch_size, float))
 
@@ -141,5 +147,26 @@ class Client:
         right = self._oracle(where[accepted], guesses[accepted])
         return np.array([rejected, 0, count - right, right], float)
 
+    @contextmanager
+    def _global_model(self) -> Iterator[None]:
+        """Within it, `network` holds the global model, even after `fit`."""
+        if "weight" not in self.statistics:
+            yield
+            return
+        trained = self.network.weights()
+        self.network.load(self._weights)
+        yield
+        self.network.load(trained)
+
     def _add(self, name: str, counts: Floats) -> None:
         self.statistics[name] = self.statistics.get(name, 0) + counts
+
+
+def _exactly(steps: int, batches: Iterable[Batch]) -> Iterator[Batch]:
+    count = 0
+    for count, batch in enumerate(batches, 1):
+        if count > steps:
+            break
+        yield batch
+    if count != steps:
+        raise MethodError(f"The method must give `fit` one batch for each of its {steps} steps.")

@@ -38,7 +38,7 @@ class Consistency(Supervised):
             return
         steps = client.steps(len(client.images))
         weight = self.weight_of(client, len(client.unlabelled))
-        # Clipped and orthogonalised steps ignore the scale of a loss that stands alone.
+        # Orthogonalised steps ignore the scale of the loss, so λ must act on the rate instead.
         rate = 1 if len(client.labels) else self.arguments.unlabelled_weight
         client.fit(self.joint_batches(client, steps), steps, weight, self.loss, rate)
 
@@ -55,7 +55,7 @@ class Consistency(Supervised):
 
     def loss(self, model: Forward, batch: Batch) -> Tensor:
         """All views share one forward pass, and so BatchNorm's statistics."""
-        names = [name for name in ("images", "weak", "strong") if name in batch]
+        names = [name for name in ("images", "weak", "student") if name in batch]
         outputs = model(torch.cat([batch[name] for name in names]))
         logits = dict(zip(names, outputs.split([len(batch[n]) for n in names]), strict=True))
         if "images" not in batch:
@@ -65,7 +65,7 @@ class Consistency(Supervised):
 
     @abstractmethod
     def views(self, client: Client, positions: Integers) -> Batch:
-        """A `strong` view, a `weak` one if the client's model is to see it too, and any targets."""
+        """The `student` view that trains, a `weak` one if the model is to see it, and targets."""
 
     @abstractmethod
     def unlabelled_loss(self, logits: Batch, batch: Batch) -> Tensor:

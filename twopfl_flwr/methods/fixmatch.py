@@ -6,9 +6,10 @@ client trains on a strongly augmented view.
 Departures from the paper:
 - The optimiser, the steps, the weights in the average and the loss on true labels are the recipe's.
   A step trains on `recipe.batch_size` images, labelled and unlabelled together.
+- Labels come from the round's global model, not from the one in training.
+- A client without labels scales its learning rate by λ, not its loss.
 - Strong augmentation is a larger warp, a change of contrast and Cutout, not RandAugment.
 - The first stage of `rounds` is a warm-up on true labels, unless `warm_up` is false.
-- The defaults are tuned for short runs. The paper's threshold is 0.95.
 """
 
 from torch import Tensor
@@ -40,8 +41,8 @@ class FixMatch(Consistency):
         probabilities = client.infer(client.teacher, client.view(positions))
         labels = accept(probabilities, client.plan.thresholds or [])
         client.report_pseudo_labels(labels, positions)
-        return {"strong": client.view(positions, self.arguments.strength), "labels": labels}
+        return {"student": client.view(positions, self.arguments.strength), "labels": labels}
 
     def unlabelled_loss(self, logits: Batch, batch: Batch) -> Tensor:
-        strong, labels = logits["strong"], batch["labels"]
+        strong, labels = logits["student"], batch["labels"]
         return F.cross_entropy(strong, labels, ignore_index=UNLABELLED, reduction="none").mean()

@@ -9,10 +9,11 @@ Departures from the authors' code:
   labelled clients, which they set by hand for each data set.
 - A client trains once a round, however many subsets it is in.
 - Distance is one norm over all weights, not a sum over the layers, and one β serves every subset.
+  Theirs is 100 in a subset with labels, and else 10,000.
 - The teacher averages BatchNorm's statistics too.
 - Their supervised pretraining is the first stage of `rounds`.
-- The defaults are tuned for short runs. Theirs are λ 0.02, a decay of 0.999, and β 100 in a subset
-  with labels or else 10,000.
+- A client without labels scales its learning rate by λ, not its loss. One with both kinds of image
+  adds the two losses.
 """
 
 from collections.abc import Iterable, Iterator
@@ -70,16 +71,16 @@ class RSCFed(Consistency):
             teacher.load(memory["teacher"])
         taken = int(memory.get("steps", 0))
         for step, batch in enumerate(super().joint_batches(client, steps), taken):
-            probabilities = client.infer(teacher, batch["teacher_view"])
-            sharpened = (probabilities.log() / self.arguments.temperature).softmax(1)
-            yield batch | {"teacher": sharpened}
+            # Without the class bias, which the student does not see either.
+            logits = client.infer(teacher, batch["teacher_view"]).log() - teacher.model.class_bias
+            yield batch | {"teacher": (logits / self.arguments.temperature).softmax(1)}
             decay = min(1 - 1 / (step + 1), self.arguments.decay)
             teacher.flat.lerp_(client.network.flat, 1 - decay)
         memory.update(teacher=teacher.weights(), steps=np.array(taken + steps))
 
     def views(self, client: Client, positions: Integers) -> Batch:
         """Both are weakly augmented."""
-        return {"teacher_view": client.view(positions), "strong": client.view(positions)}
+        return {"teacher_view": client.view(positions), "student": client.view(positions)}
 
     def unlabelled_loss(self, logits: Batch, batch: Batch) -> Tensor:
-        return torch.square(logits["strong"].softmax(1) - batch["teacher"]).sum(1).mean()
+        return torch.square(logits["student"].softmax(1) - batch["teacher"]).sum(1).mean()

@@ -32,11 +32,13 @@ class SAGE(FixMatch):
         weak, strong = client.view(positions), client.view(positions, self.arguments.strength)
         probabilities = client.infer(client.teacher, weak)
         client.report_pseudo_labels(accept(probabilities, client.plan.thresholds or []), positions)
-        return {"weak": weak, "strong": strong, "global": probabilities}
+        return {"weak": weak, "student": strong, "global": probabilities}
 
     def unlabelled_loss(self, logits: Batch, batch: Batch) -> Tensor:
         threshold, classes = self.arguments.threshold, self.federation.classes
-        local, by_global = logits["weak"].detach().softmax(1).max(1), batch["global"].max(1)
+        # The global model's confidence includes the class bias, so the local one's must too.
+        weak = logits["weak"].detach() + logits["weak"].new_tensor(self.class_bias() or 0)
+        local, by_global = weak.softmax(1).max(1), batch["global"].max(1)
         gap = (local.values - by_global.values).abs()
         local_share = (torch.exp(-self.arguments.kappa * gap) * (local.values >= threshold))[
             :, None
@@ -45,4 +47,4 @@ class SAGE(FixMatch):
         targets += (1 - local_share) * F.one_hot(by_global.indices, classes)
         confident = torch.maximum(local.values, by_global.values) >= threshold
         # It has the gradient of the paper's Kullback-Leibler divergence.
-        return (F.cross_entropy(logits["strong"], targets, reduction="none") * confident).mean()
+        return (F.cross_entropy(logits["student"], targets, reduction="none") * confident).mean()

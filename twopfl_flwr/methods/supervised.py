@@ -106,19 +106,19 @@ class Supervised(Method):
 
     @property
     def supervised_weight(self) -> float:
-        """That of one true label, in unlabelled images, which gives true labels `label_share`.
+        """How many unlabelled images one true label weighs, so that the labels get `label_share`.
 
-        It is set against all unlabelled images, so a handful of accepted ones weighs a handful.
+        Rejected images count in this too, so that a few accepted ones cannot outweigh the labels.
         """
         share, federation = self.recipe.label_share, self.federation
         return max(1.0, share / (1 - share) * federation.unlabelled / max(federation.labelled, 1))
 
     def weight_of(self, client: Client, unlabelled: int) -> float:
-        """In the average, of an update on the client's labels and this many unlabelled images."""
+        """The weight of an update on the client's labels and on this many unlabelled images."""
         return self._label_weight(client.labels_by_class) * len(client.labels) + unlabelled
 
     def _label_weight(self, labels_by_class: list[int]) -> float:
-        """The mean over a client's labels."""
+        """The mean weight of one of a client's labels."""
         counts = np.add(self.federation.labels_by_class, 1)
         # Otherwise a class that only a small client holds is outvoted.
         by_class = counts.mean() / counts if self.recipe.weighting == "classes" else counts**0.0

@@ -27,7 +27,7 @@ class TwoPhase(Supervised):
         thresholds: list[float] | None = None  # Tuned on the last round's pseudo-labels.
         class_factors: list[float] | None = None  # For the clients' class totals.
         harms: int = 0  # The first raises φ, and the second ends pseudo-labelling.
-        has_trained_at_phi: bool = False  # At the present one, so that harm can be put down to it.
+        has_trained_at_phi: bool = False  # False until a round has used a new φ.
 
     state: State
 

@@ -7,7 +7,7 @@ from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
 from twopfl_flwr.client.artifacts import keep_advice
-from twopfl_flwr.client.site import Site
+from twopfl_flwr.data.local import Site
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import MODEL

@@ -8,7 +8,7 @@ from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
-from twopfl_flwr.errors import DataChanged, TwopflError
+from twopfl_flwr.errors import DataChanged, MethodError, TwopflError
 from twopfl_flwr.messages import Failure, Profile, Request
 from twopfl_flwr.strategy.sampling import Clients
 from twopfl_flwr.strategy.transport import POLL_SECONDS, TIMED_OUT, send_and_receive
@@ -64,8 +64,13 @@ class ClientManager:
         `answered` clients were present and did not fail. With `labels_lost`, none sent an update
         on true labels.
         """
-        if labels_lost:
+        if labels_lost and answered < len(self.present):
             raise TwopflError(f"Training diverged in round {number}. Lower recipe.learning_rate.")
+        if labels_lost:
+            raise MethodError(
+                f"No client with labels trained in round {number}. The method's `train` must call "
+                "`fit`, with a weight above 0."
+            )
         return True
 
     def absent(self) -> list[str]:

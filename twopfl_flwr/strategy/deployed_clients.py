@@ -30,6 +30,7 @@ _REASONS: dict[int, str] = {
     Failure.DATA: "it cannot use its data or its disk; its own log says why",
     Failure.DEVICE: "its GPU cannot be used, or it ran out of memory",
     Failure.CHANGED: "its data has changed since the run began; restore it, or start a new run",
+    Failure.METHOD: "it lacks the method's file, or the method is at fault; its own log says which",
     Failure.UNEXPECTED: "it failed; its own log says why",
     ErrorCode.CLIENT_APP_CRASHED: (
         "its worker was killed, most likely for lack of memory; "

@@ -1,9 +1,9 @@
-"""Which statistics each client is asked for. client/work.py measures those of every method."""
+"""Which statistics each client is asked for: the method's own, and those common to all methods."""
 
 from dataclasses import dataclass
 
 from twopfl_flwr import scoring
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import MethodError
 from twopfl_flwr.messages import ACTIVITIES, Profile, Task
 from twopfl_flwr.methods import Method
 from twopfl_flwr.statistics import Declared, Statistic
@@ -30,7 +30,7 @@ class Requests:
             own = self.method.statistics(self.task.round, self.task.plan, client)
         for name, statistic in own.items():
             if name in common:
-                raise TwopflError(f"The name of the statistic {name!r} is taken. Choose another.")
+                raise MethodError(f"The name of the statistic {name!r} is taken. Choose another.")
             is_asked = trains or (takes_part and statistic.everyone)
             common[name] = statistic.but(limit=statistic.limit * is_asked)
         is_timed = self.task.settings.engine != "deployment" and any(
@@ -56,10 +56,12 @@ class Requests:
             "held_out": self.held_out_is_unseen * takes_part * client.held_out,
             "test": tests * client.scored_on,
             "val": self.is_final * client.validated_on,
-            "fit": sample,
         }
         unlabelled = bool(task.phase_thresholds) * takes_part * client.unlabelled
-        declared = {name: Statistic(shape=(classes, 2), limit=n) for name, n in images.items()}
+        declared = {
+            name: Statistic(shape=(classes, 2), limit=n, exact=True) for name, n in images.items()
+        }
+        declared["fit"] = Statistic(shape=(classes, 2), limit=sample)
         declared["fit_ranks"] = Statistic(shape=(classes, 3), limit=sample**2)
         declared["phase_pseudo_labels"] = Statistic(shape=(4,), limit=unlabelled)
         if self.is_final and self.sites_score:

@@ -4,6 +4,8 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable
+from copy import deepcopy
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -15,7 +17,7 @@ from torch import nn
 from twopfl_flwr import methods, scoring
 from twopfl_flwr.messages import Federation, Plan, Profile, Task, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord
-from twopfl_flwr.strategy import records
+from twopfl_flwr.strategy import method_checks, records
 from twopfl_flwr.strategy.exchange import Exchange
 from twopfl_flwr.strategy.requests import Requests
 from twopfl_flwr.strategy.sampling import of_types, sample
@@ -80,9 +82,9 @@ class TwoPFL(Strategy):
         self._started = self._started or time.perf_counter()
         settings, clients = self._settings, self._clients
         current = self._schedule.round(self._state.rounds + 1)
-        clients.await_quorum(self._method().plan(current).types)
+        clients.await_quorum(method_checks.plan(self._method(), current).types)
         method = self._method()  # Clients may have joined.
-        plan = method.plan(current)
+        plan = method_checks.plan(method, current)
         eligible = of_types(clients.present, plan.types)
         sampled = sample(eligible, settings.participation, settings.seed, current.number)
         sizes = {node: size for node, client in sampled.items() if (size := _size(client, plan))}
@@ -103,7 +105,8 @@ class TwoPFL(Strategy):
         exchange, progress = self.exchange, self._progress
         method, task = exchange.method, exchange.task
         updates = exchange.read(replies, self._variances)
-        average = method.aggregate(task.round, updates)
+        first = next(updates, None)
+        average = method.aggregate(task.round, chain([first], updates)) if first else None
         deque(updates, maxlen=0)  # The method need not have read them all.
         labels_lost = {*task.plan.types} != {"III"} and not any(
             c.labelled for c in exchange.trained
@@ -112,15 +115,17 @@ class TwoPFL(Strategy):
             return None, None
 
         method.update(task.round, task.plan, exchange.totals)
-        progress.method, progress.memory = method.state.model_dump(mode="json"), method.memory
+        progress.method, progress.memory = method_checks.state(method), method.memory
         progress.thresholds = task.plan.thresholds or progress.thresholds
         if (accuracy := scoring.accuracy(exchange.totals["held_out"])) is not None:
             self._schedule.observe(task.round.number, accuracy)
         seconds, self._started = time.perf_counter() - (self._started or 0), None
         known = self._clients.known.values()
         progress.last_round = records.of_round(exchange, known, len(self._schedule), seconds)
-        weights = np.array(exchange.weights if average is None else average, np.float32)
-        weights[self._class_bias] = method.class_bias() or 0
+        weights = exchange.weights.copy()
+        if average is not None:
+            weights = method_checks.weights(average, weights)
+        weights[self._class_bias] = 0 if (bias := method.class_bias()) is None else bias
         return to_record(weights), _metrics(**progress.last_round.model_dump())
 
     def configure_evaluate(
@@ -153,7 +158,7 @@ class TwoPFL(Strategy):
             unlabelled=sum(client.unlabelled for client in used),
         )
         method = methods.create(self._settings, federation, self._progress.method)
-        method.memory = dict(self._progress.memory)
+        method.memory = deepcopy(self._progress.memory)  # The round may have to be sent again.
         return method
 
     def _task(self, method: methods.Method, plan: Plan) -> Task:
@@ -161,10 +166,11 @@ class TwoPFL(Strategy):
         number, last = self._state.rounds + 1, len(self._schedule)
         thresholds = None
         if self._ends_phase(plan):
-            # A phase before any pseudo-label is judged at the first thresholds to come.
-            later = (method.plan(self._schedule.round(n)) for n in range(number, last + 1))
-            first = (coming.thresholds for coming in later if coming.thresholds)
-            thresholds = self._progress.thresholds or next(first, None)
+            thresholds = self._progress.thresholds or plan.thresholds
+            # A phase before any pseudo-label is judged at the first thresholds, which come a round
+            # later where rounds alternate.
+            if not thresholds and "III" in plan.types and number < last:
+                thresholds = method.plan(self._schedule.round(number + 1)).thresholds
         return Task(
             settings=self._settings,
             run=self._state.name,
