@@ -142,7 +142,8 @@ def test_own_labels_move_the_totals_if_they_are_a_sample_and_the_model_is_unsure
         for n in (50, 1000)
     )
     totals, labels = np.array([500.0, 500]), np.zeros(50, int)
-    moved = alignment.toward_labels(totals, labels, labelled + torch.tensor([lean, 0]), unlabelled)
+    trust = alignment.representativeness(labelled + torch.tensor([lean, 0]), unlabelled)
+    moved = alignment.toward_labels(totals, labels, trust, unlabelled)
     assert expected[0] <= moved[0] <= expected[1]
     assert moved.sum() == pytest.approx(1000)
 

@@ -132,6 +132,16 @@ class Client:
         self.statistics["weight"] = np.array(weight, float)
         self._add("images_trained", np.array(steps * self._task.settings.recipe.batch_size, float))
 
+    def fine_tuned_logits(self, batches: Iterable[Batch], steps: int, rate: float) -> Tensor:
+        """For `unlabelled`, after a few steps from the global model, which are then undone."""
+        before, rates = self.network.weights(), np.linspace(rate, 0, steps, endpoint=False)
+        self.network.load(self._weights)
+        self._trainer.fit(batches, rates.tolist(), seed=int(self.rng.integers(2**62)))
+        with self._trainer.precision():
+            logits, _ = self.network.infer(self.unlabelled)
+        self.network.load(before)
+        return logits
+
     def report_pseudo_labels(self, labels: Tensor, positions: Integers | None = None) -> None:
         """For the run's report: -1 or a class for each of `unlabelled`, or for these `images`."""
         self._add("pseudo_labels", self.count_pseudo_labels(labels, positions))

@@ -20,6 +20,7 @@ from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
 log = logging.getLogger(__name__)
 _LABEL_SAMPLE = 256
+_LOCAL_STEPS = 10
 
 
 class TwoPhase(Supervised):
@@ -83,7 +84,17 @@ class TwoPhase(Supervised):
         return values
 
     def predict(self, client: Client) -> Tensor:
-        return refine(*client.outputs, self.recipe.labelling, self._class_totals(client))
+        (logits, features), labelling = client.outputs, self.recipe.labelling
+        if not (len(logits) and (labelling.align or self.settings.class_shares)):
+            return refine(logits, features, labelling)
+        trust = self._trust_in_labels(client)
+        totals = self._class_totals(client, trust)
+        if trust > 0.5:
+            # A model that has just seen such labels knows this client's classes best, as in SAGE.
+            size, rate = max(2, self.recipe.batch_size // 2), self.recipe.learning_rate / 2
+            batches = self.batches(client, client.labels, _LOCAL_STEPS, size)
+            logits = logits.lerp(client.fine_tuned_logits(batches, _LOCAL_STEPS, rate), 0.5)
+        return refine(logits, features, labelling, totals)
 
     def train(self, client: Client) -> Values | None:
         if not (client.plan.thresholds and len(client.unlabelled)):
@@ -95,20 +106,22 @@ class TwoPhase(Supervised):
         self.fit(client, accept(probabilities, client.plan.thresholds), self.recipe.strong)
         return {"confidence": confidence, "predicted": predicted}
 
-    def _class_totals(self, client: Client) -> Floats | None:
+    def _trust_in_labels(self, client: Client) -> float:
+        """How far its labelled images can stand for its unlabelled ones."""
+        if not len(client.labels):
+            return 0
+        sample = client.generator("alignment").permutation(len(client.labels))[:_LABEL_SAMPLE]
+        labelled, _ = client.network.infer(client.images[sample])
+        return alignment.representativeness(labelled, client.outputs[0])
+
+    def _class_totals(self, client: Client, trust: float) -> Floats:
         """Those to align the client's pseudo-labels with."""
-        if not (self.recipe.labelling.align or self.settings.class_shares):
-            return None
         logits, totals = client.outputs[0], client.memory.get("class_totals")
         if totals is None:
             totals = alignment.estimate_totals(logits.softmax(1))
         if self.state.class_factors:
             totals = alignment.rescale(totals, self.state.class_factors)
-        if len(client.labels):
-            sample = client.generator("alignment").permutation(len(client.labels))[:_LABEL_SAMPLE]
-            labelled, _ = client.network.infer(client.images[sample])
-            totals = alignment.toward_labels(totals, client.labels, labelled, logits)
-        return totals
+        return alignment.toward_labels(totals, client.labels, trust, logits) if trust else totals
 
     def _phase(self, stage: int) -> Phase:
         return next(phase for phase in self.settings.method.phases if stage in phase.stages)

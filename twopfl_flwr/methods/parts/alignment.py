@@ -20,7 +20,7 @@ _PRIOR_COUNT = 20
 _PRIOR_SHARE = 0.1  # Of the mean class, so that a large client does not rule one out either.
 _EM_ITERATIONS = 10
 _ALIGNMENT_ITERATIONS, _STIFFNESS = 30, 2
-_USUAL_GAP = 2  # Between a random sample and the rest, in units of the gap that chance gives.
+_USUAL_GAP = 4  # Between a random sample and the rest, in units of the gap that chance gives.
 _TEMPERING = 0.5
 
 
@@ -32,18 +32,23 @@ def estimate_totals(probabilities: Tensor) -> Floats:
     return weighted.argmax(1).bincount(minlength=weighted.shape[1]).double().cpu().numpy()
 
 
-def toward_labels(totals: Floats, labels: Integers, labelled: Tensor, unlabelled: Tensor) -> Floats:
-    """Move the totals toward the class shares of a client's own labels.
-
-    The labels count as far as they look like a random sample of its images, going by the logits of
-    `labelled` and `unlabelled` images, and as far as their sampling error is below the model's.
-    """
+def representativeness(labelled: Tensor, unlabelled: Tensor) -> float:
+    """From 0 to 1: how much a client's labelled images look like a random sample, by the logits."""
     chance = torch.cat([labelled, unlabelled]).var(0).sum() * (
         1 / len(labelled) + 1 / len(unlabelled)
     )
     gap = float((labelled.mean(0) - unlabelled.mean(0)).square().sum() / (chance + 1e-12))
+    return (_USUAL_GAP / max(gap, _USUAL_GAP)) ** 2
+
+
+def toward_labels(totals: Floats, labels: Integers, trust: float, unlabelled: Tensor) -> Floats:
+    """Move the totals toward the class shares of a client's own labels.
+
+    They count by `trust`, and as far as their sampling error is below the model's error, which the
+    logits of the `unlabelled` images suggest.
+    """
     error = 1 - float(unlabelled.softmax(1).amax(1).mean())
-    weight = (_USUAL_GAP / max(gap, _USUAL_GAP)) ** 2 * error**2 / (error**2 + 1 / len(labels))
+    weight = trust * error**2 / (error**2 + 1 / len(labels))
     by_labels = np.bincount(labels, minlength=len(totals)) * totals.sum() / len(labels)
     return np.asarray(totals + weight * (by_labels - totals))
 
