@@ -19,7 +19,8 @@ from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.sites import read_site
 settings = compose(["dataset=sites", f"dataset.size={sys.argv[2]}"]).dataset
 started = time.perf_counter()
-read_site(Path(sys.argv[1]), settings, Findings()).train.images.source.max()
+images = read_site(Path(sys.argv[1]), settings, Findings()).train.images
+max(chunk.max() for chunk in images.chunks())
 print(time.perf_counter() - started)
 """
 

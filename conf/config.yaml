@@ -5,8 +5,9 @@ defaults:
   - protocol: poster
   - method: 2pfl
   - recipe: tuned
-  - model: compact
+  - model: auto
 
+init: null
 rounds: ${dataset.rounds}
 patience: null
 threshold:

@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import DataChanged, DeviceError, MethodError, TwopflError
-from twopfl_flwr.messages import DELIVER, Failure
+from twopfl_flwr.messages import DELIVER, SURVEY, Failure
 
 log = logging.getLogger(__name__)
 app = ClientApp()
@@ -17,6 +17,7 @@ _CODES = {DataChanged: Failure.CHANGED, DeviceError: Failure.DEVICE, MethodError
 
 @app.query()
 @app.query("keep")
+@app.query("survey")
 @app.train()
 @app.evaluate()
 def answer(message: Message, context: Context) -> Message:
@@ -45,6 +46,10 @@ def _handle(message: Message, context: Context) -> RecordDict:
     # Imported here, so that the text of a failed import stays at the site too.
     from twopfl_flwr.client import handlers
 
-    by_type = {MessageType.QUERY: handlers.describe, DELIVER: handlers.keep}
+    by_type = {
+        MessageType.QUERY: handlers.describe,
+        SURVEY: handlers.survey,
+        DELIVER: handlers.keep,
+    }
     handler = by_type.get(message.metadata.message_type, handlers.work)
     return handler(message.content, Node.of(context))

@@ -6,6 +6,7 @@ CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 RESULT = "result.json"
 MEMORY = ".memory"  # What the clients carry between the rounds of an unfinished run.
+SITES = "sites"  # What each simulated site keeps, in a folder of its own.
 LOG = "log.txt"  # Of a job that ran beside others.
 SUGGESTIONS = "suggested-labels.csv"
 REPORT, EXPORTS = "report.html", "figures"

@@ -1,7 +1,7 @@
 """What crosses the wire. A reply to a `Task` holds only weights and declared statistics."""
 
 from enum import IntEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -18,13 +18,16 @@ from twopfl_flwr.config.schema import (
     client_type,
 )
 from twopfl_flwr.data.scales import SiteScale
-from twopfl_flwr.statistics import Declared
+from twopfl_flwr.statistics import Declared, Statistics
 
 Weights = NDArray[np.float32]
 Fingerprint = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 # One folder name that is not hidden, as the server must not choose a path on a site.
 RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
 DELIVER = "query.keep"  # The type of the message that holds a `Delivery`.
+SURVEY = "query.survey"
+Subject = Literal["levels", "features"]
+Reference = dict[str, Statistics]  # By subject, the totals of the surveys so far.
 ACTIVITIES = ("evaluation", "pseudo_labelling", "training")  # What a client spends its time on.
 EVERY_TYPE: tuple[ClientType, ...] = ("I", "II", "III")
 
@@ -61,6 +64,21 @@ def weights_in(content: RecordDict, name: str = "weights") -> Weights:
     return from_record(content.array_records[name])
 
 
+def pack_reference(reference: Reference) -> dict[str, ArrayRecord]:
+    return {
+        subject: ArrayRecord({name: Array(array) for name, array in totals.items()})
+        for subject, totals in reference.items()
+    }
+
+
+def reference_in(content: RecordDict) -> Reference:
+    return {
+        subject: {name: array.numpy() for name, array in sorted(record.items())}
+        for subject in get_args(Subject)
+        if (record := content.array_records.get(subject))
+    }
+
+
 class Request(Body):
     """Server to client. Sent as it is, it asks for a `Profile`."""
 
@@ -87,6 +105,7 @@ class Profile(Body):
     fingerprint: Fingerprint | None = None  # Of its data. Format 1 had none.
     scale: SiteScale | None = None  # If it has deep images.
     frozen: Fingerprint | None = None  # Of the frozen parameters that its model is built with.
+    lacks_backbone: bool = False
     # Only simulated clients give these two.
     federation_size: PositiveCount | None = None
     device: str | None = None
@@ -133,6 +152,14 @@ class Plan(Frozen):
     unlabelled: bool = False  # Whether they train on unlabelled images too.
     thresholds: list[float] | None = None  # φ for each class, if they pseudo-label.
     reason: str | None = None  # For these thresholds.
+
+
+class Survey(Request):
+    """Sent before the first round: measure these sums over your images."""
+
+    subject: Subject
+    statistics: Declared
+    fingerprint: Fingerprint | None
 
 
 class Task(Request):

@@ -63,6 +63,7 @@ class SiteResult(Frozen):
     unlabelled: int
     scored_on: int
     accuracy: float | None
+    balanced_accuracy: float | None = None  # Format 1 has none.
 
 
 class Calibration(Frozen):

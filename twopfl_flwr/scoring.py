@@ -66,13 +66,18 @@ def accuracy(hits: Floats | None) -> float | None:
     return float(hits[:, 1].sum() / hits.sum()) if hits is not None and hits.any() else None
 
 
+def balanced_accuracy(hits: Floats | None) -> float | None:
+    if hits is None or not hits.any():
+        return None
+    occurring = hits[hits.any(1)]
+    return float(np.mean(occurring[:, 1] / occurring.sum(1)))
+
+
 def is_at_chance(hits: Floats) -> bool:
     """By balanced accuracy, which is at chance too if every image is given one class."""
-    occurring = hits[hits.any(1)]
-    if len(occurring) < 2:
+    if (classes := int(hits.any(1).sum())) < 2:
         return False
-    recalls, chance = occurring[:, 1] / occurring.sum(1), 1 / len(occurring)
-    return bool(recalls.mean() < chance + min(_NEAR_CHANCE, chance / 2))
+    return (balanced_accuracy(hits) or 0) < 1 / classes + min(_NEAR_CHANCE, 0.5 / classes)
 
 
 def is_constant(ranks: Floats) -> bool:

@@ -44,6 +44,7 @@ def _from_overrides(overrides: str, home: str | None) -> Settings:
     # Flower's SuperLink stays in the directory of the first run that it ever served.
     for key, path in (
         ("out", settings.out),
+        ("init", settings.init),
         ("dataset.root", dataset.root),
         ("dataset.test", dataset.test),
     ):

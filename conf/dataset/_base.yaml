@@ -9,3 +9,4 @@ threshold_range: [0.5, 0.9]
 mirror: false
 shift: 0.07
 warp: 0.0
+adapt: false

@@ -1,3 +1,4 @@
 defaults: [_base, _self_]
 source: sites
 root: null
+adapt: true

@@ -1,4 +1,6 @@
 backbone: null
 min_size: null
+tuned_blocks: 0
+block_rate: null
 target: null
 arguments: {}

@@ -1,7 +1,6 @@
 # @package _global_
 defaults: [_base@model, _self_]
 model: {name: timm-frozen, backbone: resnet18.a1_in1k, min_size: 112, adapt_input: true}
-# Features are computed once, so images cannot be distorted.
 recipe:
   learning_rate: 0.01
   augment: false

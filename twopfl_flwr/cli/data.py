@@ -36,6 +36,7 @@ def add_commands(add: AddParser) -> None:
     export = add("export", help="save a trained model as ONNX")
     export.add_argument("run", type=path, metavar="RUN", help=run_help)
     export.add_argument("--out", type=path, required=True, metavar="FILE.onnx")
+    export.add_argument("--site", metavar="NAME", help="the site whose images it will be given")
     export.set_defaults(command=_export)
 
 
@@ -55,7 +56,7 @@ def _predict(arguments: Namespace) -> None:
 def _export(arguments: Namespace) -> None:
     from twopfl_flwr.use.model import Model
 
-    Model.load(arguments.run, "cpu").export(arguments.out)
+    Model.load(arguments.run, "cpu").export(arguments.out, arguments.site)
     print(f"Saved {arguments.out}")
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.catalogue import OFFERED
 from twopfl_flwr.data.columns import LIST_NAME
@@ -26,11 +27,16 @@ from twopfl_flwr.storage import explained, write_whole
 log = logging.getLogger(__name__)
 
 
-def keep_model(folder: Path, network: Network, site: Site, settings: Settings) -> None:
-    """This copy carries the site's own scale."""
+def keep_model(
+    folder: Path, network: Network, site: Site, settings: Settings, adaptation: Adaptation | None
+) -> None:
+    """This copy carries the site's own scale and adaptation."""
     own = {site.name: site.data.own_scale} if site.data.own_scale else {}
     scales = ModelScales.of(own, settings.dataset.common_scale, per_image=settings.dataset.format_1)
-    write_whole(folder / MODEL, model_file.serialise(network, site.data.classes, scales))
+    adaptations = {site.name: adaptation} if adaptation else {}
+    write_whole(
+        folder / MODEL, model_file.serialise(network, site.data.classes, scales, adaptations)
+    )
 
 
 def keep_advice(folder: Path, network: Network, site: Site, settings: Settings) -> None:

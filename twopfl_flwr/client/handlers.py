@@ -15,6 +15,8 @@ from flwr.app import RecordDict
 from numpy.typing import ArrayLike
 
 from twopfl_flwr import statistics
+from twopfl_flwr.adaptation import site as adaptation
+from twopfl_flwr.adaptation.site import Look
 from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
 from twopfl_flwr.client.memory import Memory, contiguous
@@ -26,10 +28,8 @@ from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.data.local import Oracle, Site
 from twopfl_flwr.errors import DataChanged, MethodError, TwopflError, explained_memory_errors
-from twopfl_flwr.layout import MEMORY
-from twopfl_flwr.learning import devices
-from twopfl_flwr.learning.frozen import as_trained
-from twopfl_flwr.learning.models import ModelSpec
+from twopfl_flwr.layout import MEMORY, SITES
+from twopfl_flwr.learning import backbone_files, devices
 from twopfl_flwr.learning.network import Network, fingerprint
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.messages import (
@@ -37,12 +37,15 @@ from twopfl_flwr.messages import (
     OtherClasses,
     Profile,
     Request,
+    Survey,
     Task,
     Weights,
+    reference_in,
     to_record,
     weights_in,
 )
 from twopfl_flwr.methods.client import Client
+from twopfl_flwr.statistics import Declared
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
@@ -53,20 +56,23 @@ class _Equipment:
     site: Site
     oracle: Oracle | None
     pool: TrainerPool
-    device: str
-    spec: ModelSpec
+    look: Look
 
 
 def describe(content: RecordDict, node: Node) -> RecordDict:
     settings = Request.unpack(content).settings
     try:
-        equipment = _equip(settings, node)
+        site, _ = _site(settings, node)
     except UnknownClasses as error:
         if not node.deployed:
             raise
         log.error("%s", error)
         return OtherClasses(count=error.count).pack()
-    site, share = equipment.site, settings.recipe.hold_out
+    chosen, share, sha256 = (
+        _devices(settings, node),
+        settings.recipe.hold_out,
+        settings.model.sha256,
+    )
     held_out, passed_over = holdout.held_out(site.data.train, share)
     profile = Profile(
         name=node.name or site.name,
@@ -75,25 +81,34 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         unlabelled=len(site.unlabelled),
         scored_on=len(held_out if site.data.test is None else site.data.test),
         validated_on=len(site.data.val or ()),
-        channels=3 if equipment.spec.shape[2] == 3 else 1,
+        channels=3 if site.images.shape[2] == 3 else 1,
         repeats=site.data.repeats + passed_over,
         fingerprint=site.data.fingerprint,
         scale=site.data.own_scale,
+        lacks_backbone=bool(sha256 and not backbone_files.is_kept(sha256)),
     )
-    if settings.model.target:
-        with equipment.pool.lend() as trainer:
+    if not settings.model.frozen:  # That would take its features, which come after the survey.
+        with _equip(settings, content, node).pool.lend() as trainer:
             profile = profile.but(frozen=fingerprint(trainer.network.frozen_as_built))
     if node.partition and not node.deployed:
-        profile = profile.but(federation_size=node.partition[1], device=equipment.device)
+        profile = profile.but(federation_size=node.partition[1], device=devices.describe(chosen))
     return profile.pack()
+
+
+def survey(content: RecordDict, node: Node) -> RecordDict:
+    request = Survey.unpack(content)
+    settings, device = request.settings, _devices(request.settings, node)[0]
+    site, _ = _site(settings, node, request.fingerprint)
+    _receive_backbone(settings, content)
+    with explained_memory_errors():
+        sums = adaptation.survey(settings, request.subject, site, reference_in(content), device)
+    return _reply(request.statistics, {name: sums[name] for name in request.statistics}, None)
 
 
 def work(content: RecordDict, node: Node) -> RecordDict:
     task = Task.unpack(content)
-    equipment = _equip(task.settings, node)
+    equipment = _equip(task.settings, content, node, task.fingerprint)
     site = equipment.site
-    if task.fingerprint not in (None, site.data.fingerprint):
-        raise DataChanged(node.name or site.name)
     memory = Memory(_memory_folder(task.settings, task.run, node, site), task.round.number)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
         network = trainer.network
@@ -108,18 +123,23 @@ def work(content: RecordDict, node: Node) -> RecordDict:
         values.pop("seconds", None)  # They would tell of the site's hardware and load.
         if trained is not None:
             log.info("Trained in round %d", task.round.number)
-    return _reply(task, values, trained)
+    return _reply(task.statistics, values, trained)
 
 
 def keep(content: RecordDict, node: Node) -> RecordDict:
     delivery = Delivery.unpack(content)
-    settings, equipment = delivery.settings, _equip(delivery.settings, node)
-    site, folder = equipment.site, Path(str(settings.out), "sites", equipment.site.name)
+    settings, equipment = delivery.settings, _equip(delivery.settings, content, node)
+    site, folder = equipment.site, Path(str(settings.out), SITES, equipment.site.name)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
         trainer.network.load(weights_in(content))
+        own = equipment.look.stored(trainer.network.model)
         if node.deployed:
             folder = node.results / delivery.run
-            keep_model(folder, trainer.network, site, settings)
+        if node.deployed or own:
+            keep_model(folder, trainer.network, site, settings, own)
+        if own:
+            log.info("%s looks unlike the labelled images, so predict with --site there", site.name)
+        if node.deployed:
             shutil.rmtree(_memory_folder(settings, delivery.run, node, site), ignore_errors=True)
             log.info("The final model is in %s", folder)
         if settings.dataset.source == "sites":
@@ -127,10 +147,10 @@ def keep(content: RecordDict, node: Node) -> RecordDict:
     return RecordDict()
 
 
-def _reply(task: Task, values: dict[str, ArrayLike], weights: Weights | None) -> RecordDict:
-    """Nothing leaves that the task did not declare."""
+def _reply(asked: Declared, values: dict[str, ArrayLike], weights: Weights | None) -> RecordDict:
+    """Nothing leaves that the message did not declare."""
     try:
-        checked = statistics.checked(contiguous(values), task.statistics)
+        checked = statistics.checked(contiguous(values), asked)
     except ValueError as error:
         hook = "`weight_limit`" if str(error).startswith("weight ") else "`statistics`"
         raise MethodError(f"The method's {error}. Mend it, or the method's {hook}.") from error
@@ -156,24 +176,40 @@ def _memory_folder(settings: Settings, run: str, node: Node, site: Site) -> Path
     return Path(str(settings.out), MEMORY, run, site.name)
 
 
-def _equip(settings: Settings, node: Node) -> _Equipment:
+def _equip(
+    settings: Settings, content: RecordDict, node: Node, fingerprint: int | None = None
+) -> _Equipment:
     """The node's data and trainers. Both are kept for the next message, but need not be."""
+    chosen, recipe = _devices(settings, node), settings.recipe
+    site, oracle = _site(settings, node, fingerprint)
+    _receive_backbone(settings, content)
+    with explained_memory_errors():
+        spec, site, look = adaptation.adapted(settings, site, reference_in(content), chosen[0])
+        with _lock:
+            pool = _cached_pool(spec, recipe.optimiser, recipe.batch_size, chosen, node.workers)
+    return _Equipment(site, oracle, pool, look)
+
+
+def _devices(settings: Settings, node: Node) -> tuple[torch.device, ...]:
     devices.prepare_thread(node.threads or settings.threads)
-    site, oracle = _site(settings, node)
-    chosen = devices.select_devices(node.device or settings.device)
-    with explained_memory_errors(), _lock:
-        spec, data = as_trained(settings.model, site.data, chosen[0])
-        pool = _cached_pool(
-            spec,
-            settings.recipe.optimiser,
-            settings.recipe.batch_size,
-            chosen,
-            node.workers,
-        )
-    return _Equipment(Site(site.name, data), oracle, pool, devices.describe(chosen), spec)
+    return devices.select_devices(node.device or settings.device)
 
 
-def _site(settings: Settings, node: Node) -> tuple[Site, Oracle | None]:
+def _receive_backbone(settings: Settings, content: RecordDict) -> None:
+    if "backbone" in content and settings.model.sha256:
+        backbone_files.keep(weights_in(content, "backbone").tobytes(), settings.model.sha256)
+
+
+def _site(
+    settings: Settings, node: Node, fingerprint: int | None = None
+) -> tuple[Site, Oracle | None]:
+    site, oracle = _read_site(settings, node)
+    if fingerprint not in (None, site.data.fingerprint):
+        raise DataChanged(node.name or site.name)
+    return site, oracle
+
+
+def _read_site(settings: Settings, node: Node) -> tuple[Site, Oracle | None]:
     if node.partition and not node.deployed:
         return simulated_site(settings, *node.partition)
     if not node.data or not node.name:

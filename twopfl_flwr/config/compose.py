@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from twopfl_flwr.config import removed, saved
+from twopfl_flwr.config import auto_model, removed, saved
 from twopfl_flwr.config.schema import INTERNAL, OPERATIONAL, Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
@@ -23,7 +24,7 @@ from twopfl_flwr.layout import CONFIG
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries conf/ inside the package; a checkout and a Flower bundle, beside it.
 CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_PATH_KEYS = ("out", "deployment", "dataset.root", "dataset.test")
+_PATH_KEYS = ("out", "init", "deployment", "dataset.root", "dataset.test")
 
 
 def compose(words: Sequence[str], sweeping: bool = False) -> Settings:
@@ -125,7 +126,14 @@ def validate(config: DictConfig) -> Settings:
         raise TwopflError(f"{error.full_key}: {_first_line(error)}.") from error
     except ValidationError as error:
         raise TwopflError(_explain(error.errors()[0])) from error
+    settings = auto_model.resolve(settings, _customises_backbone(config))
     return _with_all_arguments(settings) if settings.method.target else settings
+
+
+def _customises_backbone(config: DictConfig) -> bool:
+    usual = yaml.safe_load((CONF_DIR / "model/pretrained.yaml").read_bytes())
+    keys = usual.keys() - {"defaults", "name"}
+    return any(config.model.get(key) != usual[key] for key in keys)
 
 
 def _with_all_arguments(settings: Settings) -> Settings:

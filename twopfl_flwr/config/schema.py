@@ -16,10 +16,12 @@ MAX_CLASSES = 1000
 # These say where and how patiently a job runs, not what it computes.
 OPERATIONAL = frozenset(
     {"out", "resume", "engine", "deployment", "device", "workers", "threads"}
-    | {"timeout", "quorum", "grace", "wait", "report", "tensorboard"}
+    | {"timeout", "quorum", "grace", "wait", "report", "tensorboard", "model_reason"}
 )
 # A job or a migration fills these in. They are not the user's to set.
-INTERNAL = frozenset({"common_scale", "format_1", "adapt_input", "removed"})
+INTERNAL = frozenset(
+    {"common_scale", "format_1", "adapt_input", "removed", "sha256", "model_reason"}
+)
 
 Count = Annotated[int, Field(ge=0, le=10**12, strict=True)]
 PositiveCount = Annotated[int, Field(ge=1, le=10**12, strict=True)]
@@ -31,6 +33,7 @@ Distortion = Annotated[float, Field(ge=0, le=0.5)]
 Span = tuple[Fraction, Fraction]
 Scale = tuple[float, float]  # The stored values of a deep image that become black and white.
 ImportPath = Annotated[str, Field(pattern=r"^\w+(\.\w+)+$")]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ClientType = Literal["I", "II", "III"]
 Schedule = Literal["tuned", "linear", "fixed"]
 
@@ -72,6 +75,7 @@ class DatasetSettings(Frozen):
     mirror: bool | None
     shift: Distortion
     warp: Distortion
+    adapt: bool = Field(False, exclude_if=lambda adapts: not adapts)  # To each site's look.
     # A job fills these two in for its sites. They are not saved.
     common_scale: Scale | None = Field(None, exclude_if=lambda scale: scale is None)
     format_1: bool = Field(False, exclude_if=lambda is_old: not is_old)
@@ -90,7 +94,7 @@ class DatasetSettings(Frozen):
         if not self.classes or not self.size:
             raise TwopflError(
                 "A deployment needs the classes and the image size. "
-                "Declare them, as in dataset.classes=[normal,pneumonia] dataset.size=64."
+                "Declare them, as in dataset.classes=[normal,pneumonia] dataset.size=168."
             )
         return self.classes, self.size
 
@@ -111,8 +115,9 @@ class DatasetSettings(Frozen):
             raise ValueError(f"dataset={self.source} has one size. Leave dataset.size out.")
         if not self.is_own and (self.classes or self.channels):
             raise ValueError("dataset.classes and .channels are for dataset=files or sites only.")
-        if self.source != "sites" and self.test:
-            raise ValueError("dataset.test is for dataset=sites only. Leave it out.")
+        if self.source != "sites" and (self.test or self.adapt):
+            key = "test" if self.test else "adapt"
+            raise ValueError(f"dataset.{key} is for dataset=sites only. Leave it out.")
         if self.classes and len(set(map(canonical, self.classes)) - {""}) < len(self.classes):
             raise ValueError("dataset.classes holds a name twice, or a blank. List each once.")
         if self.source not in ("emnist", "medmnist") and self.name is not None:
@@ -239,7 +244,17 @@ class Recipe(Frozen):
 
 
 class Model(Frozen):
-    name: Literal["small", "wide", "compact", "resnet18", "timm", "timm-frozen", "custom"]
+    name: Literal[
+        "auto",
+        "pretrained",
+        "small",
+        "wide",
+        "compact",
+        "resnet18",
+        "timm",
+        "timm-frozen",
+        "custom",
+    ]
     # A bare name, so that neither a server nor a model file can point timm at a path.
     backbone: Annotated[str, Field(pattern=r"^(timm/)?\w[\w.-]*$")] | None = None
     min_size: Annotated[PositiveCount, Field(le=4096)] | None = None
@@ -248,20 +263,29 @@ class Model(Frozen):
     # Whether a backbone gets its own interpolation and least size, and a vision transformer the
     # size asked for. It is false only in what format 1 stored.
     adapt_input: bool = Field(False, exclude_if=lambda adapts: not adapts)
+    tuned_blocks: Count = Field(0, exclude_if=lambda blocks: not blocks)
+    block_rate: PositiveAmount | None = Field(None, exclude_if=lambda rate: rate is None)
+    # Of a frozen backbone's weights. A job fills it in for its sites.
+    sha256: Sha256 | None = Field(None, exclude_if=lambda sha256: sha256 is None)
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
 
     @property
     def frozen(self) -> bool:
-        return self.name == "timm-frozen"
+        """Whether a backbone's outputs are computed once, and stand for the images."""
+        return self.name in ("timm-frozen", "pretrained")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name.startswith("timm") != bool(self.backbone) or (
-            self.min_size and not self.backbone
-        ):
-            raise ValueError("model.backbone and .min_size go with model=timm or timm-frozen.")
+        is_transformer = self.name in ("auto", "pretrained")
+        has_backbone = is_transformer or self.name.startswith("timm")
+        if has_backbone != bool(self.backbone) or (self.min_size and not self.backbone):
+            raise ValueError(
+                "model.backbone and .min_size go with model=pretrained, timm or timm-frozen."
+            )
+        if is_transformer != bool(self.block_rate) or (self.tuned_blocks and not is_transformer):
+            raise ValueError("model.tuned_blocks and .block_rate go with model=pretrained.")
         if (self.name == "custom") != bool(self.target) or (self.arguments and not self.target):
             raise ValueError("model=custom goes with model.target, as in my_module.MyNetwork.")
         return self
@@ -287,6 +311,8 @@ class Settings(Frozen):
     method: MethodSettings
     recipe: Recipe
     model: Model
+    model_reason: str | None = Field(None, exclude_if=lambda reason: not reason)  # Of model=auto.
+    init: str | None = Field(None, exclude_if=lambda run: run is None)
     rounds: tuple[Count, Count, Count]
     patience: PositiveCount | None
     threshold: Threshold
@@ -312,8 +338,6 @@ class Settings(Frozen):
     def _check(self) -> Self:
         if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
             raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
-        if self.model.frozen and self.recipe.augment:
-            raise ValueError("A frozen backbone sees each image once. Set recipe.augment=false.")
         if self.resume and not self.out:
             raise ValueError("resume=true needs the run's folder. Set out=.")
         if self.engine == "deployment" and self.dataset.source == "files":

@@ -22,18 +22,21 @@ _INDEX = "index.npz"
 Arrays = dict[str, NDArray[Any]]
 
 
+def home() -> Path:
+    return Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/twopfl/decoded")
+
+
 @contextmanager
 def cache_folder(*key: object) -> Iterator[Path]:
     """This key's cache folder, locked against other processes and closed to other users."""
-    home = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/twopfl/decoded")
-    folder = home / digest(repr((_VERSION, *key)))
+    folder = home() / digest(repr((_VERSION, *key)))
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(folder / "lock"):
             yield folder
     except OSError as error:
         raise TwopflError(
-            f"Cannot keep decoded images in {home} ({error.strerror}). "
+            f"Cannot keep decoded images in {home()} ({error.strerror}). "
             f"Make room there, or set {CACHE_VARIABLE} to another folder."
         ) from error
 

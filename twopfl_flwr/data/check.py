@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.compose import compose, quoted
 from twopfl_flwr.config.schema import DatasetSettings, client_type
 from twopfl_flwr.data import scales, sites, tree
 from twopfl_flwr.data.batch import Batch
@@ -38,6 +38,10 @@ class Check(Findings):
             root=str(root), size=side, classes=classes and tuple(classes)
         )
         self.is_federation = _holds_sites(settings, self._open) if as_sites is None else as_sites
+        if not side:  # The size that a run would use, which so finds the images decoded.
+            source = "sites" if self.is_federation else "files"
+            as_run = compose([f"dataset={source}", f"dataset.root={quoted(str(root))}"])
+            settings = settings.but(size=as_run.dataset.size)
         try:
             if self.is_federation:
                 self._read_sites(settings, defaults.recipe.hold_out)

@@ -1,7 +1,7 @@
 """A user's own data: a folder of images, or an .npz file."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,12 +17,14 @@ from twopfl_flwr.data.decode import Size, resize
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Labelled
 from twopfl_flwr.data.limits import MAX_GIB
-from twopfl_flwr.data.npz import read_npz
+from twopfl_flwr.data.npz import image_size, read_npz
 from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import canonical, distinct
 
 LARGEST_DEFAULT_SIZE = 64
+_SAMPLED_SITES = 16
 Source = Catalogue | Dataset
 
 
@@ -93,12 +95,24 @@ def resized(images: Images, size: Size) -> Images:
     return Images.of(pixels, images.names())
 
 
+def median_side(paths: Sequence[Path]) -> int | None:
+    """The longer side of a typical image in these folders and .npz files, without loading them."""
+    sides = []
+    for path in paths[:: len(paths) // _SAMPLED_SITES + 1]:
+        sides += [max(image_size(path))] if is_npz(path) else _sides(path, walk(path).images)
+    return statistics.median_low(sides) if sides else None
+
+
+def _sides(root: Path, files: Iterable[str]) -> list[int]:
+    return [max(one.size) for one in sample([f"{root}/{file}" for file in files])]
+
+
 def _default_size(sources: Sequence[Source]) -> Size:
     sides = []
     for source in sources:
         if isinstance(source, Dataset):
             return source.train.images.shape[:2]
-        sides += [max(one.size) for one in sample([f"{source.root}/{f}" for f in source.files])]
+        sides += _sides(source.root, source.files)
     side = min(statistics.median_low(sides or [1]), LARGEST_DEFAULT_SIZE)
     return side, side
 

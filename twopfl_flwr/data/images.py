@@ -27,6 +27,9 @@ class Images:
     _rows: Integers
     _channels: int
     _files: Sequence[str] | None
+    _change: Callable[[NDArray[Any]], NDArray[Any]] | None = None  # Applied as they are read.
+    # For features: by each image's row, where each of its views lies in `_pixels`.
+    _views: Integers | None = None
 
     @classmethod
     def of(cls, pixels: Pixels, files: Sequence[str] | None = None) -> "Images":
@@ -45,20 +48,37 @@ class Images:
         _, height, width, _ = self._pixels.shape
         return height, width, self._channels
 
-    @property
-    def source(self) -> Pixels:
-        """The whole array that these are rows of."""
-        return self._pixels
+    def encoded(self, features: NDArray[Any], views: Integers) -> "Images":
+        """The same images as rows of `features`. `views` says which, the plain one first."""
+        return Images(features, np.arange(len(self)), features.shape[3], self.names(), None, views)
 
-    def from_source(self, source: NDArray[Any]) -> "Images":
-        """The same rows of another array, such as one of features."""
-        return replace(self, _pixels=source, _channels=source.shape[3])
+    def with_random_views(self, rng: np.random.Generator) -> "Images":
+        """Of features: half stay plain, and the others are one of their augmented views."""
+        assert self._views is not None
+        views = self._views[self._rows]
+        if (others := views.shape[1] - 1) == 0:
+            return self
+        drawn = rng.integers(1 - others, others + 1, len(self)).clip(0)
+        return replace(
+            self, _rows=np.arange(len(self)), _views=np.take_along_axis(views, drawn[:, None], 1)
+        )
+
+    def changed(self, change: Callable[[NDArray[Any]], NDArray[Any]]) -> "Images":
+        return replace(self, _change=change)
+
+    def with_levels(self, table: NDArray[np.uint8]) -> "Images":
+        """`table` says, for each channel, what each level becomes."""
+        return self.changed(lambda pixels: table[np.arange(len(table)), pixels])
 
     def with_channels(self, channels: int) -> "Images":
         return replace(self, _channels=channels)
 
     def pixels(self) -> Pixels:
-        pixels = self._pixels.take(self._rows, axis=0)
+        return self._change(self._unchanged()) if self._change else self._unchanged()
+
+    def _unchanged(self) -> Pixels:
+        rows = self._rows if self._views is None else self._views[self._rows, 0]
+        pixels = self._pixels.take(rows, axis=0)
         if pixels.shape[3] == self._channels:
             return pixels
         if self._channels == 3:
@@ -103,6 +123,12 @@ class Labelled:
     def __getitem__(self, positions: Integers | slice) -> "Labelled":
         columns: dict[str, Any] = {name: part[positions] for name, part in self.columns.items()}
         return Labelled(self.images[positions], **columns)
+
+    @property
+    def digests(self) -> Integers:
+        """Of each image's pixels, once `repeats.prepared` has taken them."""
+        assert self.links is not None
+        return self.links[:, 0]
 
     @property
     def columns(self) -> dict[str, NDArray[Any]]:

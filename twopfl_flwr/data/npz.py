@@ -14,6 +14,7 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.names import canonical
 
 _SPLITS = ("train", "val", "test")
+_UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 _LAYOUT = "train_images and train_labels, and may hold the same for val and test"
 
 
@@ -49,6 +50,19 @@ def read_arrays(path: Path) -> dict[str, Images]:
     return {name: as_images(f"{path}: {name}", array) for name, array in sorted(arrays.items())}
 
 
+def image_size(path: Path) -> tuple[int, ...]:
+    """Height and width, from the header of its first array of images."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            name = next(name for name in archive.namelist() if name.lower().endswith("_images.npy"))
+            with archive.open(name) as file:
+                np.lib.format.read_magic(file)
+                _, height, width, *_ = np.lib.format.read_array_header_1_0(file)[0]
+    except (*_UNREADABLE, StopIteration) as error:
+        raise TwopflError(f"Cannot read the images in {path}.") from error
+    return height, width
+
+
 def _unpack(path: Path) -> dict[str, NDArray[Any]]:
     if not path.is_file():
         raise TwopflError(f"There is no file {path}. Give an .npz file or a folder.")
@@ -63,7 +77,7 @@ def _unpack(path: Path) -> dict[str, NDArray[Any]]:
             )
         with np.load(path, allow_pickle=False) as file:
             return {name.lower(): np.asarray(file[name]) for name in file if name.lower() in wanted}
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         raise TwopflError(
             f"Cannot read {path} ({error}). Copy it again, or save plain numeric arrays with "
             "numpy.savez."

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from twopfl_flwr.config.schema import DatasetSettings
 from twopfl_flwr.data import public, repeats, sites
-from twopfl_flwr.data.files import Source, open_source
+from twopfl_flwr.data.files import Source, median_side, open_source
 from twopfl_flwr.data.findings import Findings
 from twopfl_flwr.data.holdout import NO_PATIENTS
 from twopfl_flwr.data.images import Dataset, split_every
@@ -22,6 +22,17 @@ def server_data(settings: DatasetSettings, search: bool) -> Dataset:
     if settings.source == "sites":
         return cached_sites(settings).server
     return cached_dataset(settings, search)
+
+
+def typical_side(settings: DatasetSettings) -> int | None:
+    """Of a user's images, from a sample. None if they cannot be read, which loading explains."""
+    try:
+        paths = (
+            sites.site_paths(settings).values() if settings.source == "sites" else [settings.path]
+        )
+        return median_side(list(paths))
+    except TwopflError:
+        return None
 
 
 def fingerprint(settings: DatasetSettings, search: bool) -> str:

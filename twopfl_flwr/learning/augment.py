@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
+from twopfl_flwr.data.images import Pixels
+
+SCANNERS = 2  # The kinds of `other_scanner`.
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -71,3 +75,16 @@ def mix_up(
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
     return torch.from_numpy(values.astype(np.float32)).to(device)
+
+
+def other_scanner(pixels: Pixels, kind: int, seed: int) -> Pixels:
+    """One image with another gamma, and with noise if `kind` is 1 or blur if it is 2."""
+    from scipy.ndimage import gaussian_filter
+
+    rng = np.random.default_rng([seed, kind])
+    values = (pixels / 255) ** np.exp(rng.uniform(-0.3, 0.3))
+    if kind == 1:
+        values += rng.normal(0, rng.uniform(0.01, 0.05), values.shape)
+    else:
+        values = gaussian_filter(values, rng.uniform(0.003, 0.01) * len(pixels), axes=(0, 1))
+    return np.asarray(np.rint(values.clip(0, 1) * 255), np.uint8)

@@ -1,6 +1,7 @@
 """Pretrained backbones, by name through timm."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning import backbone_files
 
 Size = tuple[int, int]
 
@@ -24,18 +26,7 @@ class Backbone(nn.Module):
 
         super().__init__()
         name = str(settings.backbone).removeprefix("timm/")
-        if name not in timm.list_pretrained() and not timm.is_model_pretrained(name):
-            raise TwopflError(
-                f"timm has no pretrained model {name!r}. Set model.backbone to a name from "
-                "timm.list_pretrained(), such as resnet18.a1_in1k."
-            )
-        try:
-            self.network = timm.create_model(name, pretrained=pretrained, num_classes=0)
-        except Exception as error:  # The hub's client raises many kinds of error.
-            raise TwopflError(
-                f"Cannot get the weights of {name} ({type(error).__name__}). On a machine that is "
-                f"online, run `hf download timm/{name}`, and copy ~/.cache/huggingface here."
-            ) from error
+        self.network = backbone_files.create(name, pretrained, settings.sha256)
         about = timm.get_pretrained_cfg(name)
         assert about is not None
         height, width, _ = shape
@@ -62,11 +53,26 @@ class Backbone(nn.Module):
             ) from error
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.encode(self.prepare(images))
+
+    def prepare(self, images: Tensor) -> Tensor:
         if images.shape[2:] != self.size:
             images = self._resize(images)
-        # Broadcasting gives a grey image its three channels.
-        features: Tensor = self.network((images - self.mean) / self.std)
+        return (images - self.mean) / self.std  # Broadcasting gives a grey image three channels.
+
+    def encode(self, images: Tensor) -> Tensor:
+        features: Tensor = self.network(images)
         return features
+
+    def frozen_part(self, images: Tensor) -> Tensor:
+        """What is computed once and cached, if the backbone is frozen."""
+        return self.forward(images)
+
+    @cached_property
+    def width(self) -> int:
+        """Of `frozen_part`'s output."""
+        with torch.no_grad():
+            return self.frozen_part(self.mean.new_zeros(1, 1, *self.size)).shape[1]
 
     def _resize(self, images: Tensor) -> Tensor:
         if not self._adapted:

@@ -1,104 +1,131 @@
 """A frozen backbone: each image's features are computed once, and replace it in training."""
 
-import io
 import threading
-import weakref
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from twopfl_flwr.config.schema import Model
+from twopfl_flwr.config.schema import Model, Settings
 from twopfl_flwr.console import progress
-from twopfl_flwr.data.cache import cache_folder
-from twopfl_flwr.data.images import Dataset, Images
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled, Pixels
+from twopfl_flwr.data.limits import MAX_GIB
+from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores
+from twopfl_flwr.learning import augment
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
-from twopfl_flwr.learning.devices import inference_batch, prepare_thread
-from twopfl_flwr.learning.models import ModelSpec
+from twopfl_flwr.learning.devices import has_bfloat16, inference_batch, prepare_thread
+from twopfl_flwr.learning.feature_cache import Rows, feature_cache
+from twopfl_flwr.learning.models import ModelSpec, frozen_backbone
 from twopfl_flwr.learning.network import to_tensor
-from twopfl_flwr.storage import checksum, write_whole
+from twopfl_flwr.names import as_number
 
-_CHECKSUM_BYTES = len(checksum([]))
+_AUGMENTED = 256  # Of a site's labelled images, as each view takes as long as an image does.
 _lock = threading.Lock()
-# An entry lives as long as the pixel array that it came from.
-_in_memory: dict[tuple[int, int, Model], NDArray[np.float32]] = {}
 
 
-def as_trained(model: Model, data: Dataset, device: torch.device) -> tuple[ModelSpec, Dataset]:
-    """The part of the model that trains, and the data as that part sees it."""
-    shape, features = data.train.images.shape, None
-    if model.frozen:
-        with _lock:
-            data = data.with_images(lambda images: _features(model, images, device))
-        features = data.train.images.shape[2]
-    return ModelSpec(model, shape, len(data.classes), features), data
+def as_trained(
+    settings: Settings,
+    data: Dataset,
+    device: torch.device,
+    augmented: bool = False,
+    variant: object = None,
+) -> tuple[ModelSpec, Dataset]:
+    """The part of the model that trains, and the data as that part sees it.
+
+    `variant` tells apart images that were changed after their digests were taken.
+    """
+    model, recipe = settings.model, settings.recipe
+    spec = ModelSpec(model, data.train.images.shape, len(data.classes))
+    if not model.frozen:
+        return spec, data
+    exact = _Encoder(model, spec.shape, device, variant, bfloat16=False)
+    # Scores use float32, as predictions do. On a CPU, only transformers gain from bfloat16.
+    is_quick = recipe.optimiser.bfloat16 and has_bfloat16(device) and model.name == "pretrained"
+    with _lock:
+        splits = {name: exact.encode(part) for name, part in data.splits.items() if name != "train"}
+        if len(data.train):
+            splits["train"] = replace(exact, bfloat16=is_quick).encode(data.train, augmented)
+        widths = [part.images.shape[2] for part in splits.values()]
+        spec = replace(spec, features=widths[0] if widths else _backbone(model, spec.shape).width)
+    return spec, data.with_splits({"train": data.train} | splits)
 
 
-def _features(model: Model, images: Images, device: torch.device) -> Images:
-    source, channels = images.source, images.shape[2]
-    if (key := (id(source), channels, model)) not in _in_memory:
-        stop_if_cancelled()
-        content = checksum([source.reshape(-1)])
-        with cache_folder("features", content, source.shape, channels, model) as folder:
-            if (features := _read(path := folder / "features.bin")) is None:
-                features = _compute(model, Images.of(source).with_channels(channels), device)
-                _write(path, features)
-        _in_memory[key] = features
-        weakref.finalize(source, _in_memory.pop, key)
-    return images.from_source(_in_memory[key])
+@dataclass(frozen=True)
+class _Encoder:
+    model: Model
+    shape: tuple[int, int, int]
+    device: torch.device
+    variant: object
+    bfloat16: bool
 
+    def encode(self, part: Labelled, augmented: bool = False) -> Labelled:
+        """With `augmented`, labelled images also get views as other scanners might show them."""
+        digests, own = part.digests, np.arange(len(part))
+        labelled = np.flatnonzero(part.labels != UNLABELLED)
+        chosen = labelled[np.argsort(digests[labelled], kind="stable")[: _AUGMENTED * augmented]]
+        positions = np.concatenate([own, *[chosen] * augment.SCANNERS])
+        views = np.repeat(
+            np.arange(1 + augment.SCANNERS), [len(own), *[len(chosen)] * augment.SCANNERS]
+        )
+        salts = np.array([as_number(f"{self.variant} {n}") for n in range(1 + augment.SCANNERS)])
 
-def _write(path: Path, features: NDArray[np.float32]) -> None:
-    """An .npy file, followed by its checksum."""
-    file = io.BytesIO()
-    np.save(file, features)
-    file.write(checksum([file.getvalue()]).encode())
-    write_whole(path, file.getvalue())
+        def read(items: Integers) -> Pixels:
+            pixels = part.images[positions[items]].pixels()
+            for row in np.flatnonzero(views[items]):
+                seed = int(digests[positions[items[row]]])
+                pixels[row] = augment.other_scanner(pixels[row], views[items[row]], seed)
+            return pixels
 
+        # Tokens take 25 times the room of pooled features.
+        dtype = "f2" if self.model.tuned_blocks else "f4"
+        key = repr((self.model.but(block_rate=None), self.shape, self.device.type, self.bfloat16))
+        values, rows = feature_cache(key, dtype).get(
+            digests[positions] ^ salts[views], lambda items: self._compute(items, read, dtype)
+        )
+        by_view = np.repeat(rows[: len(own), None], 1 + augment.SCANNERS * augmented, axis=1)
+        by_view[positions, views] = rows
+        return replace(part, images=part.images.encoded(values[:, None, None], by_view))
 
-def _read(path: Path) -> NDArray[np.float32] | None:
-    """None if it is missing or damaged."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    if checksum([memoryview(content)[:-_CHECKSUM_BYTES]]).encode() != content[-_CHECKSUM_BYTES:]:
-        return None
-    features: NDArray[np.float32] = np.load(io.BytesIO(content))
-    return features
+    def _compute(
+        self, items: Integers, read: Callable[[Integers], Pixels], dtype: str
+    ) -> Iterator[Rows]:
+        backbone = _backbone(self.model, self.shape).to(self.device)
+        if len(items) * backbone.width * np.dtype(dtype).itemsize > MAX_GIB * 2**30:
+            raise TwopflError(
+                f"The features would take over {MAX_GIB} GiB. Lower dataset.size, or set "
+                "model.tuned_blocks=0."
+            )
+        step, caller = inference_batch(self.device, backbone.size), copy_context()
 
+        @torch.no_grad()
+        def compute(start: int) -> Rows:
+            caller.copy().run(stop_if_cancelled)
+            own = items[start : start + step]
+            # Rounding depends on a batch's size, and an image's features must not.
+            batch = to_tensor(Images.of(read(np.resize(own, step))), self.device)
+            with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16):
+                return backbone.frozen_part(batch)[: len(own)].float().cpu().numpy()
 
-def _compute(model: Model, images: Images, device: torch.device) -> NDArray[np.float32]:
-    backbone = _backbone(model, images.shape).to(device)
-    step = inference_batch(device, backbone.size)
-    features = np.empty((len(images), backbone.features), np.float32)
-    caller = copy_context()
-
-    @torch.no_grad()
-    def compute(start: int) -> int:
-        caller.copy().run(stop_if_cancelled)
-        batch = to_tensor(images[start : start + step], device)
-        features[start : start + step] = backbone(batch).cpu().numpy()
-        return len(batch)
-
-    # Each batch runs on one thread, so that the features do not depend on the number of cores.
-    workers = cores() if device.type == "cpu" else 1
-    pool = ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,))
-    try:
-        with progress(f"Computing the features of {len(images):,} images", len(images)) as advance:
-            for count in pool.map(compute, range(0, len(images), step)):
-                advance(count)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return features[:, None, None]
+        # Each batch runs on one thread, so that the features do not depend on the number of cores.
+        workers = cores() if self.device.type == "cpu" else 1
+        pool = ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,))
+        try:
+            with progress(
+                f"Computing the features of {len(items):,} images", len(items)
+            ) as advance:
+                for rows in pool.map(compute, range(0, len(items), step)):
+                    yield rows
+                    advance(len(rows))
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 @lru_cache(maxsize=1)
 def _backbone(model: Model, shape: tuple[int, int, int]) -> Backbone:
-    return Backbone(model, shape, pretrained=True).eval()
+    return frozen_backbone(model, shape, pretrained=True).eval()

@@ -1,7 +1,8 @@
 """model.safetensors: a state dict, with what it takes to build the model in its metadata."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +12,11 @@ import torch
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
+from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.storage import checksum
@@ -28,10 +31,16 @@ class About(Frozen):
     shape: tuple[Side, Side, Annotated[PositiveCount, Field(le=3)]]
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_CLASSES)]
     scales: ModelScales = ModelScales()
-    checksum: str | None = None  # Of the shape, the classes and the tensors. Format 1 has none.
+    adaptations: dict[str, Adaptation] = Field(default={})  # By site, in that site's copy.
+    checksum: str | None = None  # Of the tensors and of how to apply them. Format 1 has none.
 
 
-def serialise(network: Network, classes: Sequence[str], scales: ModelScales) -> bytes:
+def serialise(
+    network: Network,
+    classes: Sequence[str],
+    scales: ModelScales,
+    adaptations: dict[str, Adaptation] | None = None,
+) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
     spec, state = network.spec, network.model.state_dict()
     if spec.features:
@@ -42,6 +51,7 @@ def serialise(network: Network, classes: Sequence[str], scales: ModelScales) -> 
         shape=spec.shape,
         classes=tuple(classes),
         scales=scales,
+        adaptations=adaptations or {},
     )
     tensors = {name: tensor.cpu().clone().contiguous() for name, tensor in state.items()}
     for name, tensor in tensors.items():
@@ -53,7 +63,7 @@ def serialise(network: Network, classes: Sequence[str], scales: ModelScales) -> 
 
 
 def read(path: Path, device: torch.device) -> tuple[Network, About]:
-    about, tensors = _read_whole(path)
+    about, tensors = read_tensors(path)
     network = Network(ModelSpec(about.model, about.shape, len(about.classes)), device)
     try:
         network.model.load_state_dict(tensors)
@@ -66,21 +76,37 @@ def read(path: Path, device: torch.device) -> tuple[Network, About]:
 
 def is_whole(path: Path) -> bool:
     try:
-        _read_whole(path)
+        read_tensors(path)
     except TwopflError:
         return False
     return True
 
 
-def _read_whole(path: Path) -> tuple[About, dict[str, torch.Tensor]]:
-    try:
-        with safe_open(path, "pt") as file:
-            about = About.model_validate_json(file.metadata()["twopfl"])
+def locate(run: Path) -> Path:
+    return run / MODEL if run.is_dir() else run
+
+
+def read_about(path: Path) -> About:
+    """Without reading the weights, and so unchecked."""
+    with _explained(path), safe_open(path, "pt") as file:
+        return About.model_validate_json(file.metadata()["twopfl"])
+
+
+def read_tensors(path: Path) -> tuple[About, dict[str, torch.Tensor]]:
+    about = read_about(path)
+    with _explained(path):
         tensors = safetensors.torch.load_file(path)
         if about.format == 1:
             return about.but(scales=ModelScales(per_image=True)), tensors
         if about.checksum != _checksum(about, tensors):
             raise ValueError
+    return about, tensors
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         raise TwopflError(
             f"There is no model {path}. Give the folder of a finished run."
@@ -90,10 +116,10 @@ def _read_whole(path: Path) -> tuple[About, dict[str, torch.Tensor]]:
             f"{path} is damaged, is not a twopfl model, or is from a newer release. "
             "Copy it again, give its run's folder, or upgrade twopfl."
         ) from error
-    return about, tensors
 
 
 def _checksum(about: About, tensors: dict[str, torch.Tensor]) -> str:
-    facts = json.dumps([about.shape, about.classes, sorted(tensors)]).encode()
+    adapted = [(site, own.model_dump()) for site, own in about.adaptations.items()]
+    facts = json.dumps([about.shape, about.classes, sorted(tensors), *adapted]).encode()
     values = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors))
     return checksum([facts, *values])

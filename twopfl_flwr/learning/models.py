@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.learning import backbones, cnns, custom
+from twopfl_flwr.learning.pretrained import Standardise, Transformer, TunedBlocks
 from twopfl_flwr.learning.randomness import seeded
 
 
@@ -30,6 +31,10 @@ class Classifier(nn.Module):
     def logits_and_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.body(images)
         return self.head(features) + self.class_bias, features
+
+    @property
+    def standardise(self) -> Standardise | None:
+        return next((part for part in self.body.children() if isinstance(part, Standardise)), None)
 
 
 class _UsersClassifier(Classifier):
@@ -63,7 +68,7 @@ class ModelSpec:
     model: Model
     shape: tuple[int, int, int]  # Height, width and channels.
     classes: int
-    # If set, only the head is built. It takes this many features of a frozen backbone.
+    # If set, only the part that trains is built. It takes this many values from the frozen part.
     features: int | None = None
 
     @property
@@ -83,6 +88,8 @@ class ModelSpec:
         if self.model.target:
             body = custom.build(self.model, self.shape, self.classes)
             return _UsersClassifier(body, nn.Identity(), self.classes)
+        if self.model.name == "pretrained":
+            return self._on_transformer(pretrained)
         if self.features:
             body, features = nn.Flatten(), self.features
         elif self.model.backbone:
@@ -96,3 +103,24 @@ class ModelSpec:
             # a client's mean, which is the very class that a skewed client holds.
             head = nn.Sequential(nn.LayerNorm(features, elementwise_affine=False), head)
         return Classifier(body, head, self.classes)
+
+    def _on_transformer(self, pretrained: bool) -> Classifier:
+        first: nn.Module
+        if self.features and not self.model.tuned_blocks:
+            first, features = nn.Flatten(), self.features
+        else:
+            whole = Transformer(self.model, self.shape, pretrained)
+            first = TunedBlocks(whole, self.model.tuned_blocks) if self.features else whole
+            features = whole.features
+        head = nn.Linear(features, self.classes)
+        # Random weights would stay in the many directions that a few labels do not reach.
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter)
+        return Classifier(nn.Sequential(first, Standardise(features)), head, self.classes)
+
+
+def frozen_backbone(
+    model: Model, shape: tuple[int, int, int], pretrained: bool
+) -> backbones.Backbone:
+    kind = Transformer if model.name == "pretrained" else backbones.Backbone
+    return kind(model, shape, pretrained)

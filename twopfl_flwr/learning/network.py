@@ -65,6 +65,8 @@ class Network:
         saved = {id(tensor): tensor for tensor in self.model.state_dict(keep_vars=True).values()}
         others = [t for t in saved.values() if t.is_floating_point() and not t.requires_grad]
         counters, self._frozen = self._counters_and_frozen() if self.custom else ([], [])
+        if standardise := self.model.standardise:
+            self._frozen = [standardise.mean, standardise.scale]
         self._tensors: list[Tensor] = [*self.parameters, *others, *counters]
         self.flat = torch.zeros(span(self._tensors), device=device)
         self._counters: list[tuple[Tensor, Tensor]] = []
@@ -177,9 +179,10 @@ class Network:
 
     @property
     def inference_batch(self) -> int:
-        body = self.model.body
-        size = body.size if isinstance(body, Backbone) else self.spec.input_shape
-        return inference_batch(self.device, size)
+        sizes = (part.size for part in self.model.modules() if isinstance(part, Backbone))
+        # Tokens take about as much memory as their image does.
+        plain = self.spec.shape if self.spec.model.tuned_blocks else self.spec.input_shape
+        return inference_batch(self.device, next(sizes, plain))
 
     @torch.no_grad()
     def infer(self, images: Images | Tensor) -> tuple[Tensor, Tensor]:
@@ -222,7 +225,7 @@ def fingerprint(weights: Weights) -> int | None:
 def to_tensor(images: Images, device: torch.device) -> Tensor:
     """Channels last in memory. Pixels come out from 0 to 1, and features as they are."""
     values = torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2)
-    return values if values.is_floating_point() else values / 255
+    return values.float() if values.is_floating_point() else values / 255
 
 
 def span(tensors: Sequence[Tensor]) -> int:

@@ -1,6 +1,7 @@
-"""Nesterov momentum on one flat vector, with orthogonalised steps for the inner layers.
+"""Nesterov momentum on one flat vector, with orthogonalised steps for the inner layers, and AdamW
+for a transformer's tuned blocks.
 
-torch.optim would do the first part, but importing it costs every process two seconds.
+torch.optim has two of these, but importing it costs every process two seconds.
 """
 
 import torch
@@ -27,20 +28,54 @@ class Momentum:
             if view.ndim > 1 and len(view) > 1:
                 columns = view[0].numel()
                 matrices.append(view.as_strided((len(view), columns), (columns, 1)))
-        self._inner = matrices[1:-1] if settings.orthogonal_rate else []
+        model = network.spec.model
+        self._inner = matrices[1:-1] if settings.orthogonal_rate and not model.frozen else []
+        # The blocks' parameters come before the head's.
+        self._blocks = span(list(network.model.body.parameters())) if model.tuned_blocks else 0
+        self._adamw = AdamW(self._weights[: self._blocks], model.block_rate or 0)
+
+    def reset(self) -> None:
+        for state in (self.gradient, self.velocity, *self._adamw.state):
+            state.zero_()
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
         """Apply the gradient, then zero it. The update is computed in the gradient's buffer."""
         settings, step = self._settings, self.gradient
         step.mul_((settings.clip / step.norm()).clamp_(max=1))
-        torch.add(step, self.velocity, alpha=settings.momentum, out=self.velocity)
-        step.add_(self.velocity, alpha=settings.momentum)
+        weights, velocity = self._weights, self.velocity
+        if blocks := self._blocks:
+            self._adamw.step(step[:blocks], rate)
+            step, weights, velocity = step[blocks:], weights[blocks:], velocity[blocks:]
+        torch.add(step, velocity, alpha=settings.momentum, out=velocity)
+        step.add_(velocity, alpha=settings.momentum)
         for matrix in self._inner:
             torch.mul(orthogonalise(matrix), settings.orthogonal_rate, out=matrix)
-        step.add_(self._weights, alpha=settings.weight_decay)
-        self._weights.addcmul_(step, rate, value=-1)
-        step.zero_()
+        step.add_(weights, alpha=settings.weight_decay)
+        weights.addcmul_(step, rate, value=-1)
+        self.gradient.zero_()
+
+
+class AdamW:
+    """Loshchilov and Hutter (2019), with PyTorch's defaults, at `factor` times the given rate."""
+
+    _BETAS, _EPSILON, _WEIGHT_DECAY = (0.9, 0.999), 1e-8, 0.01
+
+    def __init__(self, weights: Tensor, factor: float) -> None:
+        self._weights, self._factor = weights, factor
+        # The count of steps is a tensor, so that a CUDA graph advances it.
+        self.state = torch.zeros_like(weights), torch.zeros_like(weights), weights.new_zeros(())
+
+    def step(self, gradient: Tensor, rate: Tensor) -> None:
+        (mean, square, steps), (first, second) = self.state, self._BETAS
+        steps.add_(1)
+        mean.lerp_(gradient, 1 - first)
+        square.lerp_(gradient.square(), 1 - second)
+        spread = (square / (1 - second**steps)).sqrt_().add_(self._EPSILON)
+        step = (
+            (mean / (1 - first**steps)).div_(spread).add_(self._weights, alpha=self._WEIGHT_DECAY)
+        )
+        self._weights.addcmul_(step, rate, value=-self._factor)
 
 
 def orthogonalise(matrix: Tensor) -> Tensor:

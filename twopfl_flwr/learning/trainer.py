@@ -57,8 +57,7 @@ class Trainer:
         seed: int = 0,
     ) -> None:
         """Take a step per batch, from zero momentum."""
-        self._optimiser.gradient.zero_()
-        self._optimiser.velocity.zero_()
+        self._optimiser.reset()
         self._seed, model = seed, self.network.model.train()
         for batch, rate in zip(batches, rates, strict=True):
             stop_if_cancelled()
@@ -144,5 +143,5 @@ def _suits_bfloat16(spec: ModelSpec, device: torch.device) -> bool:
     model = spec.model
     # oneDNN's bfloat16 gradients are garbage where a convolution strides over a single pixel.
     strides_over_one = model.name == "resnet18" and min(spec.shape[:2]) <= 16
-    suits_cpu = not (model.backbone or strides_over_one)
+    suits_cpu = bool(model.tuned_blocks) or not (model.backbone or strides_over_one)
     return has_bfloat16(device) and not model.target and (device.type != "cpu" or suits_cpu)

@@ -89,10 +89,10 @@ class Client:
 
     def view(self, positions: Integers, strength: ArrayLike = 0) -> Tensor:
         """These of `images`, augmented: weakly at a `strength` of 0, and strongly at 1."""
-        settings, images = (
-            self._task.settings,
-            to_tensor(self.images[positions], self.network.device),
-        )
+        settings, chosen = self._task.settings, self.images[positions]
+        if settings.model.frozen:
+            return to_tensor(chosen.with_random_views(self.rng), self.network.device)
+        images = to_tensor(chosen, self.network.device)
         if not settings.recipe.augment:
             return images
         dataset = settings.dataset
@@ -103,8 +103,9 @@ class Client:
         self, order: Integers, size: int, prepare: Callable[[Integers], Batch]
     ) -> Iterator[Batch]:
         """`prepare` turns some of `order` into tensors that have a row for each."""
-        height, width, _ = self.images.shape
-        at_once = 2 * pixel_budget(self.network.device) // (height * width)
+        height, width, channels = self.images.shape
+        pixels = channels if self._task.settings.model.frozen else height * width
+        at_once = 2 * pixel_budget(self.network.device) // pixels
         return batches(order, size, at_once, prepare)
 
     def steps(self, images: int) -> int:

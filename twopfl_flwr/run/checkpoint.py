@@ -15,13 +15,15 @@ from twopfl_flwr.storage import checksum
 from twopfl_flwr.strategy.state import RunState
 
 FORMAT = 2
-_MEMORY = "memory."
+_MEMORY, _REFERENCE = "memory.", "reference."
 
 
 def serialise(state: RunState, weights: Weights) -> bytes:
     tensors = {"weights": weights, "state": np.frombuffer(state.model_dump_json().encode(), "u1")}
-    memory = sorted(state.progress.memory.items())
-    tensors |= contiguous({_MEMORY + name: array for name, array in memory})
+    arrays = {_MEMORY + name: array for name, array in state.progress.memory.items()}
+    for subject, totals in state.reference.items():
+        arrays |= {f"{_REFERENCE}{subject}.{name}": array for name, array in totals.items()}
+    tensors |= contiguous(dict(sorted(arrays.items())))
     about = {"format": str(FORMAT), "checksum": checksum(tensors.values())}
     return safetensors.numpy.save(tensors, about)
 
@@ -31,7 +33,7 @@ def read(path: Path) -> tuple[RunState, Weights]:
         with safe_open(path, "numpy") as file:
             if (version := int(file.metadata()["format"])) > FORMAT:
                 raise TwopflError(f"{path} is in format {version}. Upgrade twopfl to resume it.")
-            names = sorted(name for name in list(file.keys()) if name.startswith(_MEMORY))
+            names = sorted(set(file.keys()) - {"weights", "state"})
             tensors = {name: file.get_tensor(name) for name in ("weights", "state", *names)}
             if version > 1 and file.metadata()["checksum"] != checksum(tensors.values()):
                 raise ValueError
@@ -41,7 +43,12 @@ def read(path: Path) -> tuple[RunState, Weights]:
         raise TwopflError(
             f"{path} is damaged. Restore it, or start a new run in another out=."
         ) from error
-    state.progress.memory = {name.removeprefix(_MEMORY): tensors[name] for name in names}
+    for name in names:
+        if name.startswith(_MEMORY):
+            state.progress.memory[name.removeprefix(_MEMORY)] = tensors[name]
+        else:
+            _, subject, total = name.split(".")
+            state.reference.setdefault(subject, {})[total] = tensors[name]
     return state, tensors["weights"]
 
 

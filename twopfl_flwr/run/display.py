@@ -96,11 +96,15 @@ def show_result(result: RunResult, by_site: bool) -> None:
 
 def _show_sites(result: RunResult) -> None:
     table = Table("Site", "Type", box=box.SIMPLE_HEAD)
-    for heading in ("Labelled", "Unlabelled", "Scored on", "Accuracy %"):
+    for heading in ("Labelled", "Unlabelled", "Scored on", "Accuracy %", "Balanced %"):
         table.add_column(heading, justify="right")
     for site in result.sites:
         counts = (sum(site.labels_by_class), site.unlabelled, site.scored_on)
         table.add_row(
-            Text(site.name), site.type, *(f"{n:,}" for n in counts), percent(site.accuracy)
+            Text(site.name),
+            site.type,
+            *(f"{n:,}" for n in counts),
+            percent(site.accuracy),
+            percent(site.balanced_accuracy),
         )
     Console().print(table)

@@ -37,6 +37,7 @@ def with_absolute_paths(settings: Settings, parent: Path = Path("runs")) -> Sett
     dataset = settings.dataset
     return settings.but(
         out=absolute(settings.out or str(parent / new_name(settings))),
+        init=absolute(settings.init),
         deployment=absolute(settings.deployment),
         dataset=dataset.but(root=absolute(dataset.root), test=absolute(dataset.test)),
     )

@@ -128,7 +128,8 @@ class Recorder:
                 SiteResult(
                     **site.model_dump(include=set(SiteResult.model_fields)),
                     type=site.type,
-                    accuracy=exchange.accuracy_by_site.get(name),
+                    accuracy=scoring.accuracy(exchange.hits_by_site.get(name)),
+                    balanced_accuracy=scoring.balanced_accuracy(exchange.hits_by_site.get(name)),
                 )
                 for name, site in sorted(sites.items())
             ],

@@ -7,9 +7,8 @@ import torch
 
 from twopfl_flwr.config import saved
 from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, RESULT
-from twopfl_flwr.learning import model_file
-from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.learning.models import ModelSpec
+from twopfl_flwr.learning import backbone_files, model_file
+from twopfl_flwr.learning.models import ModelSpec, frozen_backbone
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.run import checkpoint
 from twopfl_flwr.storage import write_whole
@@ -27,7 +26,9 @@ def restore_model(folder: Path) -> None:
     if not state.is_trained:
         return
     model = saved.read(folder / CONFIG).model
-    features = Backbone(model, state.shape, pretrained=False).features if model.frozen else None
+    features = frozen_backbone(model, state.shape, pretrained=False).width if model.frozen else None
+    if model.frozen:
+        model = model.but(sha256=backbone_files.publish(model, state.backbone))
     network = Network(
         ModelSpec(model, state.shape, len(state.classes), features), torch.device("cpu")
     )

@@ -15,7 +15,10 @@ def deliver(grid: Grid, setup: Setup, weights: Weights) -> set[str]:
         return set()
     present, kept = dict(clients.present), set()
     delivery, arrays = Delivery(settings=settings, run=setup.state.name), to_record(weights)
-    messages = [Message(delivery.pack(weights=arrays), node, DELIVER) for node in present]
+    messages = [
+        Message(delivery.pack(weights=arrays, **setup.attachments(node)), node, DELIVER)
+        for node in present
+    ]
     replies = send_and_receive(grid, messages, settings.timeout, clients.waiting)
     for (node, client), reply in zip(present.items(), replies, strict=True):
         if reply.has_error():

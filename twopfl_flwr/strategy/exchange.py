@@ -7,13 +7,14 @@ import numpy as np
 from flwr.app import Error, Message, MessageType, RecordDict
 from numpy.typing import NDArray
 
-from twopfl_flwr import scoring, statistics
+from twopfl_flwr import statistics
 from twopfl_flwr.learning.network import fingerprint
 from twopfl_flwr.messages import Profile, Weights, to_record, weights_in
 from twopfl_flwr.methods import Update
-from twopfl_flwr.statistics import Declared, Statistics
+from twopfl_flwr.statistics import Declared, Floats, Statistics
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.requests import Requests
+from twopfl_flwr.strategy.survey import Attachments
 from twopfl_flwr.strategy.transport import TIMED_OUT
 
 # Far beyond any trained weight or variance, and far below where float32 overflows.
@@ -39,6 +40,7 @@ class Exchange:
         trains: dict[int, bool],
         weights: Weights,
         frozen: Weights,
+        attachments: Attachments,
     ) -> None:
         """`trains` has each node that is present, in the order to send in."""
         self.method, self.task, self.weights = requests.method, requests.task, weights
@@ -58,14 +60,14 @@ class Exchange:
                 task = self.task.but(statistics=asked, train=train, fingerprint=client.fingerprint)
                 # A client whose model is built with the same frozen weights needs no copy.
                 has_frozen = client.frozen == frozen_fingerprint or not len(frozen)
-                content = task.pack(**(trained_only if has_frozen else whole))
+                content = task.pack(**(trained_only if has_frozen else whole), **attachments(node))
                 kind = MessageType.TRAIN if train else MessageType.EVALUATE
                 self._sent[node] = _Sent(client, asked, Message(content, node, kind))
                 self.bytes += weights.nbytes + (0 if has_frozen else frozen.nbytes)
         self.missing = {*clients.absent(), *(sent.client.name for sent in self._sent.values())}
         self.sound = len(trains) - len(self._sent)  # Clients that are present and have not failed.
         self.trained: list[Profile] = []
-        self.accuracy_by_site: dict[str, float | None] = {}
+        self.hits_by_site: dict[str, Floats | None] = {}
 
     @property
     def messages(self) -> list[Message]:
@@ -87,7 +89,7 @@ class Exchange:
             self.missing.discard(sent.client.name)
             self.sound += 1
             statistics.add(self.totals, values)
-            self.accuracy_by_site[sent.client.name] = scoring.accuracy(values.get("test"))
+            self.hits_by_site[sent.client.name] = values.get("test")
             if weights is not None:
                 self.trained.append(sent.client)
                 yield Update(sent.client, weights, float(values["weight"]))

@@ -5,8 +5,11 @@ import tempfile
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
+from flwr.app import Array, ArrayRecord
 from flwr.serverapp import Grid
 
+from twopfl_flwr.adaptation.levels import LEVELS
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.holdout import check_scorable
@@ -15,15 +18,18 @@ from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError
-from twopfl_flwr.learning import devices
+from twopfl_flwr.host import user_path
+from twopfl_flwr.learning import backbone_files, devices, earlier_model, model_file
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
-from twopfl_flwr.messages import Weights
+from twopfl_flwr.messages import Subject, Weights, pack_reference
 from twopfl_flwr.run.folder import new_name, with_absolute_paths
+from twopfl_flwr.statistics import Statistics
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.deployed_clients import DeployedClientManager, Register
 from twopfl_flwr.strategy.sampling import fit_to_nodes, introduce
 from twopfl_flwr.strategy.state import RunState
+from twopfl_flwr.strategy.survey import survey
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +51,12 @@ class Setup:
         devices.prepare_thread(settings.threads)
         self._device = devices.select_devices(settings.device)[0]
         self._deployed, self._is_finished = settings.engine == "deployment", is_finished
-        self.settings, self._resumed = settings, resumed
+        if settings.model_reason and not resumed:
+            log.info("Chose model=%s, as %s", settings.model.name, settings.model_reason)
+        if settings.model.frozen:
+            sha256 = backbone_files.publish(settings.model, resumed.backbone if resumed else None)
+            settings = settings.but(model=settings.model.but(sha256=sha256))
+        self.settings, self._resumed, self._grid = settings, resumed, grid
         if resumed:
             self._adopt(resumed)
         # Loading before any client is asked makes the one download that they all then read.
@@ -95,15 +106,48 @@ class Setup:
             self.dataset = _load(self.settings)  # On the scale that the sites have now agreed.
 
     def build_model(self) -> None:
-        dataset = self.dataset.with_channels(self.state.shape[2])
-        spec, self.dataset = as_trained(self.settings.model, dataset, self._device)
+        settings, reference, shape = self.settings, self.state.reference, self.state.shape
+        dataset = self.dataset.with_channels(shape[2])
+        if settings.dataset.adapt and not self._resumed:
+            reference["levels"] = self._survey("levels", shape[2] * LEVELS)
+        spec, self.dataset = as_trained(settings, dataset, self._device)
         self.network = Network(spec, self._device)
+        if self._resumed:
+            return
+        self.network.load(initial_weights(spec, settings.seed))
+        if standardise := self.network.model.standardise:
+            totals = reference["features"] = self._survey("features", len(standardise.mean))
+            images = totals.pop("images").clip(1)
+            mean = totals.pop("sum") / images
+            standardise.fit(mean, (totals.pop("squares") / images - mean**2).clip(0))
+            totals["scale"] = standardise.scale.double().cpu().numpy()
+            if not settings.dataset.adapt:
+                del reference["features"]
+        if settings.init:
+            path = model_file.locate(user_path(settings.init))
+            earlier_model.load_into(self.network, self.state.classes, path)
 
     def weights(self, resumed: Weights | None) -> Weights:
         """Those to start from. The network completes a format 1 checkpoint of a custom model."""
-        spec, seed = self.network.spec, self.settings.seed
-        self.network.load(initial_weights(spec, seed) if resumed is None else resumed)
+        if resumed is not None:
+            self.network.load(resumed)
         return self.network.weights()
+
+    def attachments(self, node: int) -> dict[str, ArrayRecord]:
+        """What goes with a message: the reference, and the backbone if the node lacks it.
+
+        A deployed site that fails to keep it is asked for its profile again, and so gets it again.
+        """
+        records, client = pack_reference(self.state.reference), self.clients.present[node]
+        if client.lacks_backbone and (sha256 := self.settings.model.sha256):
+            content = np.frombuffer(backbone_files.read(sha256), np.uint8)
+            records["backbone"] = ArrayRecord({"flat": Array(content)})
+            self.clients.present[node] = client.but(lacks_backbone=False)
+            log.info("Sending the backbone to %s: %.0f MB", client.name, len(content) / 1e6)
+        return records
+
+    def _survey(self, subject: Subject, width: int) -> Statistics:
+        return survey(self._grid, self.settings, self.clients, self.attachments, subject, width)
 
     def _adopt(self, state: RunState) -> None:
         """The settings carry what the run has fixed for all its sites to them."""
@@ -130,6 +174,7 @@ class Setup:
             shape=(height, width, channels),
             sites={},
             fingerprint=self.dataset.fingerprint,
+            backbone=self.settings.model.sha256,
             common_scale=common_scale(site.scale for site in sites.values()),
         )
         for name, site in sites.items():

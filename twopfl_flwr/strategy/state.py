@@ -40,6 +40,8 @@ class RunState(BaseModel):
     ledger: Ledger = Ledger()
     fingerprint: int | None = None  # Of the server's data.
     common_scale: Scale | None = None
+    backbone: str | None = None  # The hash of a frozen backbone's weights.
+    reference: dict[str, Any] = Field(default={}, exclude=True)  # It is saved as tensors.
     format_1: bool = False  # It began in that format, and keeps to its splits and its scaling.
 
     @property

@@ -197,7 +197,9 @@ class TwoPFL(Strategy):
             sites_score=self._setup.dataset.test is None,
             held_out_is_unseen=done > 0 and self._schedule.round(done).hold_out,
         )
-        self.exchange = Exchange(requests, self._clients, trains, _vector(arrays), self._frozen)
+        self.exchange = Exchange(
+            requests, self._clients, trains, _vector(arrays), self._frozen, self._setup.attachments
+        )
         return self.exchange.messages
 
     def _settle(self, labels_lost: bool) -> bool:

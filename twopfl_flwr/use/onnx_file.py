@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from twopfl_flwr.adaptation.levels import LEVELS, table
+from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.network import Network
@@ -22,16 +24,26 @@ _PREPARATION = (
 
 
 class _FromPixels(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, adaptation: Adaptation) -> None:
         super().__init__()
         self.model = model
+        self._bias = torch.tensor(adaptation.bias) if adaptation.bias else None
+        self._table = torch.from_numpy(table(adaptation.levels)) if adaptation.levels else None
 
     def forward(self, images: Tensor) -> Tensor:
+        if self._table is not None:
+            images = self._table.flatten()[images.long() + LEVELS * torch.arange(len(self._table))]
         logits: Tensor = self.model(images.permute(0, 3, 1, 2).float() / 255)
-        return logits.softmax(1)
+        return (logits if self._bias is None else logits + self._bias).softmax(1)
 
 
-def export(network: Network, classes: Sequence[str], scales: ModelScales, path: Path) -> None:
+def export(
+    network: Network,
+    classes: Sequence[str],
+    scales: ModelScales,
+    adaptation: Adaptation,
+    path: Path,
+) -> None:
     if path.suffix.lower() != ".onnx":
         raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
     # A copy, as the exporter mistakes views of one flat vector for a single weight.
@@ -42,7 +54,7 @@ def export(network: Network, classes: Sequence[str], scales: ModelScales, path: 
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _FromPixels(model).eval(),
+                _FromPixels(model, adaptation).eval(),
                 (example,),
                 input_names=["images"],
                 output_names=["probabilities"],

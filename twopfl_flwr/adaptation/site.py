@@ -1,0 +1,133 @@
+"""A site's half of the adaptation: the sums that it sends, and its data as the model then sees it.
+
+The server adds the sums up into a reference, and sends that with every message. What a site makes
+of the reference stays at the site.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from twopfl_flwr.adaptation import feature_shift, levels
+from twopfl_flwr.adaptation.class_mix import ClassMix, class_sums, declare_sums
+from twopfl_flwr.adaptation.stored import Adaptation
+from twopfl_flwr.config.schema import MAX_CLIENTS, Settings
+from twopfl_flwr.data.images import Dataset, Images, Labelled
+from twopfl_flwr.data.local import Site
+from twopfl_flwr.learning.frozen import as_trained
+from twopfl_flwr.learning.models import Classifier, ModelSpec
+from twopfl_flwr.messages import Profile, Reference, Subject
+from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
+from twopfl_flwr.storage import checksum
+
+_FOR_LEVELS, _FOR_SHIFT = 256, 4096  # Images that a site's look is measured on.
+_fitted: dict[tuple[object, ...], "Look"] = {}
+
+
+@dataclass(frozen=True)
+class Look:
+    """How a site's images differ from the federation's labelled ones."""
+
+    curves: tuple[levels.Curve, ...] | None = None
+    shift: Floats | None = None
+
+    def stored(self, model: Classifier) -> Adaptation | None:
+        """For the site's copy of the model. Under a linear head, a shift is a bias on logits."""
+        bias = None
+        if self.shift is not None and model.standardise:
+            scaled = model.standardise.scale.new_tensor(self.shift) * model.standardise.scale
+            bias = tuple((-model.get_parameter("head.weight") @ scaled).tolist())
+        return Adaptation(levels=self.curves, bias=bias) if self.curves or bias else None
+
+
+def declare(settings: Settings, subject: Subject, client: Profile, width: int) -> Declared:
+    takes_part = client.type in settings.method.types
+    labelled = client.labelled * takes_part * settings.dataset.adapt
+    # A layer norm keeps a feature below the root of their number.
+    largest = 1 if subject == "levels" else width**0.5
+    declared = declare_sums(len(client.labels_by_class), width, labelled, largest)
+    if subject == "features":
+        images = takes_part * (client.labelled + client.unlabelled)
+        declared["images"] = Statistic(limit=images)
+        declared["sum"] = Statistic(shape=(width,), limit=images * width * largest, signed=True)
+        declared["squares"] = Statistic(shape=(width,), limit=images * width * largest**2)
+    return declared
+
+
+def survey(
+    settings: Settings, subject: Subject, site: Site, reference: Reference, device: torch.device
+) -> Statistics:
+    """All that `declare` may ask for. The held-out labels have no part in it."""
+    usable = site.without(site.held_out(settings.recipe.hold_out))
+    labelled = usable[usable < len(site.labels)]
+    labels = site.labels[labelled]
+    if subject == "levels":
+        width = site.images.shape[2] * levels.LEVELS
+        return class_sums(levels.distributions(site.images[labelled]), labels, site.classes, width)
+    features = _pooled(settings, site.data, _curves(site, reference), device).images
+    sums = class_sums(_rows(features[labelled]), labels, site.classes, features.shape[2])
+    moments = sum(np.array([rows.sum(0), np.square(rows).sum(0)]) for rows in _rows(features))
+    total, squares = np.asarray(moments)
+    return sums | {"images": np.array(len(features), float), "sum": total, "squares": squares}
+
+
+def adapted(
+    settings: Settings, site: Site, reference: Reference, device: torch.device
+) -> tuple[ModelSpec, Site, Look]:
+    """The part of the model that trains, and the site's data as that part sees it."""
+    look = _look(settings, site, reference, device) if settings.dataset.adapt else Look()
+    spec, data = _encoded(settings, site.data, look.curves, device)
+    if look.shift is not None and spec.features:
+        shift = np.pad(look.shift, (0, spec.features - len(look.shift))).astype(np.float32)
+        data = data.with_images(lambda images: images.changed(lambda rows: rows - shift))
+    return spec, Site(site.name, data), look
+
+
+def _look(settings: Settings, site: Site, reference: Reference, device: torch.device) -> Look:
+    arrays = (array for totals in reference.values() for array in totals.values())
+    key = checksum([site.data.train.digests.copy(), *arrays]), settings.model, device
+    if look := _fitted.get(key):
+        return look
+    curves, shift = _curves(site, reference), None
+    if (totals := reference.get("features")) and totals["class_counts"].any():
+        sample = _sample(_pooled(settings, site.data, curves, device), _FOR_SHIFT)
+        mean = np.sum([rows.sum(0) for rows in _rows(sample)], 0) / len(sample)
+        shift = feature_shift.fit(mean, len(sample), ClassMix(totals, totals["scale"]))
+    if len(_fitted) > MAX_CLIENTS:
+        _fitted.clear()
+    look = _fitted[key] = Look(curves, shift)
+    return look
+
+
+def _curves(site: Site, reference: Reference) -> tuple[levels.Curve, ...] | None:
+    if not ((totals := reference.get("levels")) and totals["class_counts"].any()):
+        return None
+    return levels.fit(_sample(site.data.train, _FOR_LEVELS), ClassMix(totals))
+
+
+def _encoded(
+    settings: Settings, data: Dataset, curves: tuple[levels.Curve, ...] | None, device: torch.device
+) -> tuple[ModelSpec, Dataset]:
+    if curves:
+        table = levels.table(curves)
+        data = data.with_images(lambda images: images.with_levels(table))
+    return as_trained(settings, data, device, settings.recipe.augment, curves)
+
+
+def _pooled(
+    settings: Settings, data: Dataset, curves: tuple[levels.Curve, ...] | None, device: torch.device
+) -> Labelled:
+    """The training images' features from the whole backbone, before any tuning."""
+    untuned = settings.but(model=settings.model.but(tuned_blocks=0))
+    return _encoded(untuned, data.with_splits({"train": data.train}), curves, device)[1].train
+
+
+def _sample(data: Labelled, size: int) -> Images:
+    """Drawn by content, so that a few new images hardly change it."""
+    return data.images[np.argsort(data.digests, kind="stable")[:size]]
+
+
+def _rows(features: Images) -> Iterator[Floats]:
+    return (chunk[:, 0, 0].astype(float) for chunk in features.chunks())

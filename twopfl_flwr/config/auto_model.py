@@ -1,0 +1,61 @@
+"""model=auto: the size of the images decides between the compact CNN and a pretrained backbone."""
+
+from twopfl_flwr.config.schema import Model, Settings
+from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.host import user_path
+
+TINY = 64  # A backbone has little to work with in images up to this side, and is far slower.
+BACKBONE_SIZE = 168  # At most, by default. Time grows faster than the pixels do.
+
+
+def resolve(settings: Settings, is_customised: bool) -> Settings:
+    """Fill in the model and its image size, so that a run's settings say what it trains.
+
+    `is_customised` says that the user has changed a setting of the backbone.
+    """
+    if settings.init and settings.model.name == "auto":
+        settings = _as_earlier(settings)
+    model, dataset = settings.model, settings.dataset
+    if model.name not in ("auto", "pretrained"):
+        return settings
+    side = dataset.size or _own_side(settings)
+    if model.name == "auto" and (side or 0) <= TINY:
+        if is_customised:
+            raise TwopflError(
+                "model=auto uses no backbone for images this small, or of unknown size. To set "
+                "one's options, add model=pretrained, timm or timm-frozen."
+            )
+        reason = f"a small CNN from scratch suits images of up to {TINY} pixels a side"
+        return settings.but(model=Model.model_validate({"name": "compact"}), model_reason=reason)
+    if model.name == "auto":
+        reason = f"a pretrained backbone suits images of over {TINY} pixels a side, as these are"
+        settings = settings.but(model=model.but(name="pretrained"), model_reason=reason)
+    size = dataset.size or (side and min(side, BACKBONE_SIZE))
+    return settings.but(dataset=dataset.but(size=size))
+
+
+def _own_side(settings: Settings) -> int | None:
+    """None for a benchmark, for a deployment, and for data whose faults loading will report."""
+    if not settings.dataset.is_own or settings.engine == "deployment":
+        return None
+    from twopfl_flwr.data.sources import typical_side
+
+    return typical_side(settings.dataset)
+
+
+def _as_earlier(settings: Settings) -> Settings:
+    """The model of `init`, for images of its shape. More of its blocks may now be tuned."""
+    from twopfl_flwr.learning import model_file
+
+    about = model_file.read_about(model_file.locate(user_path(str(settings.init))))
+    model, dataset, (height, width, channels) = about.model, settings.dataset, about.shape
+    if model.name == "pretrained":
+        # Blocks that were tuned before must stay so, as the others are read from the backbone.
+        blocks = max(model.tuned_blocks, settings.model.tuned_blocks)
+        model = model.but(tuned_blocks=blocks, block_rate=settings.model.block_rate)
+    if dataset.is_own:
+        size = dataset.size or (height if height == width else None)
+        dataset = dataset.but(size=size, channels=dataset.channels or channels)
+    return settings.but(
+        model=model.but(sha256=None), dataset=dataset, model_reason="init starts from it"
+    )
