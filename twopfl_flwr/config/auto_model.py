@@ -15,6 +15,14 @@ def resolve(settings: Settings, is_customised: bool) -> Settings:
     """
     if settings.init and settings.model.name == "auto":
         settings = _as_earlier(settings)
+    settings = _by_size(settings, is_customised)
+    if (labelling := settings.recipe.labelling).align is None:
+        # Alignment takes the errors that a site's look causes for its class mix, and keeps them.
+        labelling = labelling.but(align=settings.model.name != "pretrained")
+    return settings.but(recipe=settings.recipe.but(labelling=labelling))
+
+
+def _by_size(settings: Settings, is_customised: bool) -> Settings:
     model, dataset = settings.model, settings.dataset
     if model.name not in ("auto", "pretrained"):
         return settings

@@ -203,7 +203,7 @@ class Optimiser(Frozen):
 
 class Labelling(Frozen):
     neighbours: Count
-    align: bool
+    align: bool | None  # None until the model is known.
 
 
 class Recipe(Frozen):

@@ -102,6 +102,8 @@ class _Encoder:
                 "model.tuned_blocks=0."
             )
         step, caller = inference_batch(self.device, backbone.size), copy_context()
+        if self.bfloat16 and self.device.type == "cpu":
+            step *= 5  # Each call converts and repacks the weights.
 
         @torch.no_grad()
         def compute(start: int) -> Rows:

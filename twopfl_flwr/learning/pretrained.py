@@ -18,8 +18,8 @@ from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.statistics import Floats
 
 _DEPTHS = (0.5, 0.75, 1)  # Of the blocks whose outputs are pooled.
-_LAST_CLASS_TOKEN = 2  # Its weight. It is the one output that pretraining shaped directly.
-_NORM = 8  # Of standardised features. With the learning rate, it sets how closely the head fits.
+_LAST_CLASS_TOKEN = 3  # Its weight. It is the one output that pretraining shaped directly.
+_NORM = 20  # Of standardised features. With the learning rate, it sets how closely the head fits.
 
 
 class Transformer(Backbone):
