@@ -1,6 +1,11 @@
 """Writes folders of images whose brightness is their class."""
 
+import itertools
+
 import numpy as np
+import safetensors.torch
+import timm
+import torch
 from PIL import Image
 
 LEVELS = {"dark": 30, "light": 220, "mid": 125}
@@ -40,3 +45,29 @@ def three_sites(root):
     rows = list(loose(root / "south", 60).items())[:24]
     (root / "south/labels.csv").write_text("file,label\n" + "".join(f"{a},{b}\n" for a, b in rows))
     return root
+
+
+def striped_sites(root, side=32, look=lambda values: 0.35 + 0.5 * values**0.5, count=36):
+    """A class is a direction of stripes. West has no labels, and has this `look`."""
+    rng, (rows, columns) = np.random.default_rng(0), np.indices((side, side)) / side
+    directions = {"across": rows, "down": columns, "slanted": rows + columns}
+    for site, labels in (("north", count), ("south", 9), ("west", 0)):
+        for split, number in itertools.product(("train", "test"), range(count)):
+            name = list(directions)[number % 3]
+            wave = np.sin(2 * np.pi * (4 * directions[name] + rng.uniform(0, 0.15)))
+            values = (0.35 + 0.25 * wave + rng.normal(0, 0.03, wave.shape)).clip(0, 1)
+            folder = name if split == "test" or number < labels else "unlabelled"
+            pixels = np.rint(255 * (look(values) if site == "west" else values)).astype(np.uint8)
+            save(root / site / split / folder / f"{number}.png", pixels)
+    return root
+
+
+def tiny_backbone(cache):
+    """Saves seeded weights where an offline coordinator is told to, and returns the settings."""
+    name = "test_vit.r160_in1k"
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        weights = timm.create_model(name).state_dict()
+    (cache / "backbones").mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(weights, cache / f"backbones/{name}.safetensors")
+    return ["model=pretrained", f"model.backbone={name}", "model.min_size=32"]

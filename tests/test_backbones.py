@@ -16,13 +16,15 @@ from tests.test_learning import CPU
 from twopfl_flwr import console
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Model
-from twopfl_flwr.data.images import Images
+from twopfl_flwr.data import repeats
+from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning import frozen
+from twopfl_flwr.learning import feature_cache, frozen
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
+from twopfl_flwr.learning.randomness import seeded
 
 DINO, TINY = "vit_small_patch14_dinov2.lvd142m", "test_resnet.r160_in1k"
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 8, 1), dtype=np.uint8)
@@ -42,17 +44,23 @@ def batches(monkeypatch):
             seen.append(len(images))
         return forward(self, images)
 
+    def seeded_model(name, **options):
+        with seeded(0):
+            return create(name, **options)
+
     monkeypatch.setattr(Backbone, "forward", counted)
-    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **o: create(name, **o))
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained, **o: seeded_model(name, **o))
     yield seen
     frozen._backbone.cache_clear()
 
 
 def features(pixels=PIXELS):
-    """From a copy, which only the cache on disk can know."""
-    return frozen._features(
-        settings(TINY, 224, "timm-frozen"), Images.of(pixels.copy()), CPU
-    ).source
+    """As a new process would get them, which only the cache on disk can serve."""
+    feature_cache._opened.cache_clear()
+    job = compose(["model=timm-frozen", f"model.backbone={TINY}", "model.min_size=224"])
+    train = Labelled(Images.of(pixels), np.zeros(len(pixels), int))
+    data = repeats.prepared(Dataset(("a", "b"), train, None, None), False)
+    return frozen.as_trained(job, data, CPU)[1].train.images.pixels()
 
 
 @pytest.mark.parametrize(
@@ -102,25 +110,27 @@ def test_batches_shrink_as_a_backbone_enlarges(batches):
     assert batches == [2] * 6
 
 
+@pytest.mark.parametrize("file", ["values", "index"])
 @pytest.mark.parametrize(
-    "damage", [lambda c: c[:-40], lambda c: b"", lambda c: c[:200] + bytes([c[200] ^ 1]) + c[201:]]
+    "damage", [lambda c: c[:-40], lambda c: b"", lambda c: c[:40] + bytes([c[40] ^ 1]) + c[41:]]
 )
-def test_damaged_features_are_computed_again(batches, tmp_path, monkeypatch, damage):
+def test_damaged_features_are_computed_again(batches, tmp_path, monkeypatch, file, damage):
     monkeypatch.setenv("TWOPFL_CACHE", str(tmp_path))
     first = features()
     assert np.array_equal(features(), first)
     assert sum(batches) == len(PIXELS)
-    (path,) = tmp_path.rglob("features.bin")
-    whole = path.read_bytes()
-    path.write_bytes(damage(whole))
+    (path,) = tmp_path.rglob(file)
+    path.write_bytes(damage(path.read_bytes()))
     assert np.array_equal(features(), first)
-    assert path.read_bytes() == whole
+    batches.clear()
+    assert np.array_equal(features(), first)
+    assert not batches
 
 
 def test_computing_features_stops_with_the_job(batches, monkeypatch):
     begun = threading.Event()
     monkeypatch.setattr(frozen, "prepare_thread", lambda _: begun.set())
-    many = PIXELS.repeat(500, 0)
+    many = np.random.default_rng(0).integers(256, size=(3000, 8, 8, 1), dtype=np.uint8)
     with closing(LocalGrid(lambda *_: features(many), nodes=1, workers=1)) as grid:
         grid.push_messages([Message(RecordDict(), grid.get_node_ids()[0], "query")])
         assert begun.wait(60)
@@ -136,5 +146,5 @@ def test_progress_is_a_bar_on_a_terminal_and_a_line_elsewhere(batches, monkeypat
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr("rich._console", None)
-    features(PIXELS[:4])
+    features(PIXELS[:4] // 2)
     assert "━" in capsys.readouterr().out

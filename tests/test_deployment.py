@@ -8,6 +8,7 @@ import signal
 import ssl
 import subprocess
 from http.client import HTTPSConnection
+from pathlib import Path
 
 import psutil
 import pytest
@@ -15,7 +16,8 @@ import pytest
 from benchmarks.federation import TWOPFL, hosts, namespaces, wait_until
 from benchmarks.offline import BIN, ROOT
 from tests.conftest import BRIEF, Finished
-from tests.folders import three_sites
+from tests.folders import three_sites, tiny_backbone
+from twopfl_flwr.data import cache
 from twopfl_flwr.host import free_port
 
 SITES = ("east", "north", "south")
@@ -134,6 +136,23 @@ def test_a_killed_server_resumes_to_the_model_of_a_simulation(here, run):
         (kept,) = (here.folder / name).glob("runs/*/model.safetensors")
         assert kept.read_bytes() == deployed.model
         assert kept.with_name("suggested-labels.csv").exists() == (name != "north")
+
+
+def test_sites_get_the_backbone_once_and_train_the_model_of_a_simulation(here, run):
+    backbone = tiny_backbone(Path(here.environment["HOME"], ".cache/twopfl/decoded"))
+    job = [*backbone, "rounds=[1,1,0]"]
+    deployed = here.run(*DEPLOYED, *job, "out=pretrained")
+    assert deployed.returncode == 0, deployed.stdout
+    assert deployed.stdout.count("Sending the backbone") == len(SITES)
+
+    tiny_backbone(cache.home())
+    simulated = run(*JOB, *job, f"dataset.root={here.folder}/data")
+    assert Finished(here.folder / "pretrained").model == simulated.model
+    for name in SITES:
+        assert len(list((here.folder / name).rglob("backbones/*"))) == 1
+        own = simulated.folder / "sites" / name / "model.safetensors"
+        kept = max((here.folder / name).glob("runs/*/model.safetensors"))
+        assert kept.read_bytes() == (own.read_bytes() if own.exists() else simulated.model)
 
 
 def test_a_killed_site_is_named_and_comes_back_unaided(here):

@@ -66,7 +66,9 @@ def survey(
     if subject == "levels":
         width = site.images.shape[2] * levels.LEVELS
         return class_sums(levels.distributions(site.images[labelled]), labels, site.classes, width)
-    features = _pooled(settings, site.data, _curves(site, reference), device).images
+    curves = _curves(site, reference)
+    _encoded(settings, site.data, curves, device)  # All of them now, so that no round has to wait.
+    features = _pooled(settings, site.data, curves, device).images
     sums = class_sums(_rows(features[labelled]), labels, site.classes, features.shape[2])
     moments = sum(np.array([rows.sum(0), np.square(rows).sum(0)]) for rows in _rows(features))
     total, squares = np.asarray(moments)

@@ -21,24 +21,30 @@ def load_into(network: Network, classes: Sequence[str], path: Path) -> None:
     about, earlier = model_file.read_tensors(path)
     before = {canonical(name): row for row, name in enumerate(about.classes)}
     kept = {row: before[key] for row, key in enumerate(map(canonical, classes)) if key in before}
-    by_class = _by_class(network.spec)
+    axes = _class_axes(network.spec)
     for name, tensor in network.model.state_dict().items():
-        start = int(name in by_class)
-        if name not in earlier or earlier[name].shape[start:] != tensor.shape[start:]:
+        source = earlier.get(name, torch.empty(0)).to(tensor)
+        if name in axes and source.ndim == tensor.ndim:
+            tensor, rows = tensor.movedim(axes[name], 0), source.movedim(axes[name], 0)
+            if rows.shape == (len(before), *tensor.shape[1:]):
+                source = tensor.clone()
+                source[list(kept)] = rows[list(kept.values())]
+        if source.shape != tensor.shape:
             raise TwopflError(
                 f"The model in {path} does not fit this run's, at {name}. Leave out model, "
                 "dataset.size and dataset.channels, so that they follow it."
             )
-        if start:
-            tensor[list(kept)] = earlier[name][list(kept.values())].to(tensor)
-        else:
-            tensor.copy_(earlier[name])
+        tensor.copy_(source)
     new = [name for row, name in enumerate(classes) if row not in kept]
     log.info("Starting from %s%s", path, f", with new classes: {listing(new)}" if new else "")
 
 
-def _by_class(spec: ModelSpec) -> set[str]:
-    """The tensors that have a row for each class, found by building the model with one more."""
-    with torch.no_grad():
-        own, wider = (replace(spec, classes=spec.classes + n).build().state_dict() for n in (0, 1))
-    return {name for name, tensor in own.items() if tensor.shape[:1] != wider[name].shape[:1]}
+def _class_axes(spec: ModelSpec) -> dict[str, int]:
+    """Of the tensors with an entry for each class, found by building the model with one more."""
+    own, wider = (replace(spec, classes=spec.classes + n).build().state_dict() for n in (0, 1))
+    return {
+        name: axis
+        for name, tensor in own.items()
+        for axis, length in enumerate(tensor.shape)
+        if wider[name].shape[axis] == length + 1
+    }

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,9 +41,7 @@ def serialise(
     adaptations: dict[str, Adaptation] | None = None,
 ) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
-    spec, state = network.spec, network.model.state_dict()
-    if spec.features:
-        state = replace(spec, features=None).build(pretrained=True).state_dict() | state
+    spec, state = network.spec, network.whole_model().state_dict()
     about = About(
         format=FORMAT,
         model=spec.model,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,7 +15,7 @@ from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import inference_batch
-from twopfl_flwr.learning.models import ModelSpec
+from twopfl_flwr.learning.models import Classifier, ModelSpec
 from twopfl_flwr.learning.randomness import draws, seeded
 from twopfl_flwr.learning.state import Bindings, Snapshot
 from twopfl_flwr.seeding import generator
@@ -150,6 +150,14 @@ class Network:
         for counter, view in self._counters:
             view.copy_(counter)
         return self.flat.to("cpu", copy=True).numpy()
+
+    def whole_model(self) -> Classifier:
+        """One that takes images, even if `model` takes a frozen backbone's features."""
+        if not self.spec.features:
+            return self.model
+        whole = replace(self.spec, features=None).build(pretrained=True)
+        whole.load_state_dict(self.model.state_dict(), strict=False)
+        return whole.to(self.device)
 
     def rebind(self) -> None:
         """Bring back into `flat` whatever a training pass has reassigned."""

@@ -67,7 +67,7 @@ class TwoPFL(Strategy):
     def model(self, arrays: ArrayRecord) -> nn.Module:
         """It takes images scaled to 0–1. The next call reuses it."""
         self._setup.network.load(self.weights(arrays))
-        return self._setup.network.model.eval()
+        return self._setup.network.whole_model().eval()
 
     def summary(self) -> None:
         settings = self._settings

@@ -46,9 +46,11 @@ class Model:
         adaptations: dict[str, Adaptation] = {}
         if (path := user_path(run)).is_dir():
             restore_model(path)
-            for copy in sorted((path / SITES).glob(f"*/{MODEL}")):
-                adaptations |= model_file.read_about(copy).adaptations
-        network, about = model_file.read(model_file.locate(path), select_devices(device)[0])
+            path /= MODEL
+        network, about = model_file.read(path, select_devices(device)[0])
+        # Simulated sites keep their copies in the run's folder.
+        for copy in sorted(path.parent.glob(f"{SITES}/*/{path.name}")):
+            adaptations |= model_file.read_about(copy).adaptations
         return cls(network, about.classes, about.scales, adaptations | about.adaptations)
 
     def predict(
