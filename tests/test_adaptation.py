@@ -12,7 +12,7 @@ from PIL import Image
 from tests.folders import striped_sites
 from twopfl_flwr.adaptation import feature_shift, levels
 from twopfl_flwr.adaptation.class_mix import ClassMix, class_sums
-from twopfl_flwr.api import Model
+from twopfl_flwr.api import Model, TwopflError
 from twopfl_flwr.data.images import Images
 
 LABELS = np.arange(90) % 3
@@ -50,6 +50,12 @@ def test_sums_do_not_depend_on_the_chunks_and_give_the_variance_within_classes()
     within = np.mean([rows[label == LABELS].var(0, ddof=1).sum() for label in range(3)])
     assert ClassMix(chunked).variance == pytest.approx(within)
     assert ClassMix(chunked).means == pytest.approx(FEATURES.means)
+
+
+def test_the_variance_is_right_when_sites_have_few_labels_of_each_class():
+    sites = [class_sums([features(LABELS[:4], seed)], LABELS[:4], 3, 40) for seed in range(30)]
+    totals = {name: sum(site[name] for site in sites) for name in sites[0]}
+    assert ClassMix(totals).variance == pytest.approx(40, rel=0.1)
 
 
 @given(SHARES, st.integers(1, 1000))
@@ -98,6 +104,9 @@ def test_a_sites_adaptation_is_in_its_copy_alone_and_serves_predict_and_export(r
         copy = shutil.copy(adapted.folder / source / "model.safetensors", tmp_path / name)
         found = Model.load(copy).predict(folder, "west")
         assert np.array_equal(found.probabilities, expected.probabilities)
+
+    with pytest.raises(TwopflError, match="no site 'wets', only north, south, west"):
+        model.predict(folder, "wets")
 
     model.export(tmp_path / "west.onnx", "west")
     pixels = np.stack([Image.open(folder / file) for file in own.files])[..., None]

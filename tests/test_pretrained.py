@@ -89,7 +89,7 @@ def test_a_backbone_with_another_hash_is_neither_kept_nor_used():
 def test_scores_predictions_and_onnx_agree_and_only_tuned_blocks_change(run, job, tmp_path, blocks):
     finished = run(*job, f"model.tuned_blocks={blocks}")
     model, folder = Model.load(finished.folder), tmp_path / "sites/west/test"
-    assert model.adaptations["west"].bias
+    assert model.adaptation("west").bias
     found = model.predict(folder, "west")
     truth = [file.partition("/")[0] for file in found.files]
     assert np.mean(np.equal(found.labels, truth)) == finished.result.sites[2].accuracy > 0.9
@@ -142,7 +142,9 @@ def test_a_resumed_run_and_a_restored_model_are_the_same(run, job, tmp_path, mon
     resumed = run(*job, f"out={tmp_path}/broken", "resume=true")
     assert resumed.model == whole.model
     (resumed.folder / "model.safetensors").write_bytes(b"")
-    assert Model.load(resumed.folder).adaptations == Model.load(whole.folder).adaptations
+    assert Model.load(resumed.folder).adaptation("west") == Model.load(whole.folder).adaptation(
+        "west"
+    )
     assert resumed.model == whole.model
 
 
@@ -172,7 +174,10 @@ def test_init_follows_the_earlier_model_and_matches_classes_by_name(run, tmp_pat
 
     assert run(*data, f"init={first.folder}", "protocol.alpha=100").result.recall == [1, 1, 1]
     with pytest.raises(TwopflError, match="does not fit"):
-        run(*data, f"init={first.folder}", "model=wide")
+        run(*data, f"init={first.folder}", "dataset.channels=3")
+    for word, cause in (("model=wide", "model=small"), ("model.tuned_blocks=1", "tuned_blocks=0")):
+        with pytest.raises(TwopflError, match=cause):
+            run(*data, f"init={first.folder}", word)
     with pytest.raises(TwopflError, match="There is no model"):
         run(*data, f"init={tmp_path}/nothing")
 
@@ -187,4 +192,8 @@ def test_init_keeps_what_was_learnt_and_can_begin_to_tune_blocks(run, job, tmp_p
         for one in (first, second)
     ]
     assert np.array_equal(*(one.argmax(1) for one in logits))
-    assert Model.load(second.folder).network.spec.model.tuned_blocks == 1
+    assert compose([*job, f"init={second.folder}"]).model.tuned_blocks == 1
+
+    shutil.rmtree(first.folder)
+    again = compose([f"out={second.folder}", "resume=true", "model=auto"])
+    assert (again.model.name, again.model.tuned_blocks) == ("pretrained", 1)

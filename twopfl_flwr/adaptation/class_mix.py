@@ -7,6 +7,8 @@ import numpy as np
 from twopfl_flwr.data.images import Integers
 from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
+_FEWEST = 5  # Degrees of freedom, for the variance within a class.
+
 
 def declare_sums(classes: int, width: int, images: int, largest: float) -> Declared:
     """For a site with this many labelled images, each with `width` values up to `largest`."""
@@ -16,6 +18,7 @@ def declare_sums(classes: int, width: int, images: int, largest: float) -> Decla
             shape=(classes, width), limit=images * width * largest, signed=True
         ),
         "squares_within_classes": Statistic(shape=(width,), limit=images * width * largest**2),
+        "degrees_of_freedom": Statistic(limit=images),
     }
 
 
@@ -32,6 +35,7 @@ def class_sums(chunks: Iterable[Floats], labels: Integers, classes: int, width: 
         "class_counts": counts * 1.0,
         "class_sums": sums,
         "squares_within_classes": within.clip(0),
+        "degrees_of_freedom": np.array((counts - 1).clip(0).sum(), float),
     }
 
 
@@ -45,8 +49,9 @@ class ClassMix:
         self.shares = self._counts / self._counts.sum()
         self.means = totals["class_sums"][held] / self._counts[:, None]
         squares = (totals["squares_within_classes"] * np.square(scale)).sum()
-        # With one label a class it is unknown, and no site can be shown to differ.
-        self.variance = float(squares / (self._counts - 1).sum()) if squares else np.inf
+        degrees = float(totals["degrees_of_freedom"])
+        # If it is unknown, no site can be shown to differ.
+        self.variance = float(squares / degrees) if squares and degrees >= _FEWEST else np.inf
 
     def nearest(self, mean: Floats) -> Floats:
         """The shares of the classes whose mix comes nearest to `mean`."""

@@ -11,11 +11,12 @@ settings (all are in docs/configuration.md):
   dataset.root=, dataset.name=   where the data is; the EMNIST split or MedMNIST subset
   protocol=  poster, scarce, one-labelled, four-labelled, half-percent or all-partial
   protocol.clients=, protocol.labels=   how many clients; how many labels, or what share
-  method=    2pfl, labels-only, ideal, fedavg, pl-fl or lpl-fl
+  method=    2pfl, labels-only, ideal, fedavg, pl-fl, lpl-fl,
+             fixmatch, rscfed, cbafed, sage or custom
   recipe=    tuned or poster
-  model=     compact, small, wide, resnet18, timm, timm-frozen or custom
+  model=     auto, pretrained, compact, small, wide, resnet18, timm, timm-frozen or custom
   engine=    local, simulation or deployment
-  rounds=[10,7,5]  seed=  device=  out=  resume=true
+  rounds=[10,7,5]  seed=  device=  out=  resume=true  init=
 
 examples:
   twopfl run

@@ -183,10 +183,10 @@ def _equip(
     chosen, recipe = _devices(settings, node), settings.recipe
     site, oracle = _site(settings, node, fingerprint)
     _receive_backbone(settings, content)
-    with explained_memory_errors():
+    # One at a time, as other work on the GPU would spoil the capture of the trainers' graphs.
+    with explained_memory_errors(), _lock:
         spec, site, look = adaptation.adapted(settings, site, reference_in(content), chosen[0])
-        with _lock:
-            pool = _cached_pool(spec, recipe.optimiser, recipe.batch_size, chosen, node.workers)
+        pool = _cached_pool(spec, recipe.optimiser, recipe.batch_size, chosen, node.workers)
     return _Equipment(site, oracle, pool, look)
 
 

@@ -1,5 +1,7 @@
 """model=auto: the size of the images decides between the compact CNN and a pretrained backbone."""
 
+from collections.abc import Set
+
 from twopfl_flwr.config.schema import Model, Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
@@ -8,14 +10,14 @@ TINY = 64  # A backbone has little to work with in images up to this side, and i
 BACKBONE_SIZE = 168  # At most, by default. Time grows faster than the pixels do.
 
 
-def resolve(settings: Settings, is_customised: bool) -> Settings:
+def resolve(settings: Settings, customised: Set[str]) -> Settings:
     """Fill in the model and its image size, so that a run's settings say what it trains.
 
-    `is_customised` says that the user has changed a setting of the backbone.
+    `customised` names the model's settings that differ from those of model=pretrained.
     """
-    if settings.init and settings.model.name == "auto":
-        settings = _as_earlier(settings)
-    settings = _by_size(settings, is_customised)
+    if settings.init and not settings.model_reason:  # A saved run has one, and is settled.
+        settings = _as_earlier(settings, customised)
+    settings = _by_size(settings, bool(customised))
     if (labelling := settings.recipe.labelling).align is None:
         # Alignment takes the errors that a site's look causes for its class mix, and keeps them.
         labelling = labelling.but(align=settings.model.name != "pretrained")
@@ -51,19 +53,31 @@ def _own_side(settings: Settings) -> int | None:
     return typical_side(settings.dataset)
 
 
-def _as_earlier(settings: Settings) -> Settings:
+def _as_earlier(settings: Settings, customised: Set[str]) -> Settings:
     """The model of `init`, for images of its shape. More of its blocks may now be tuned."""
     from twopfl_flwr.learning import model_file
 
     about = model_file.read_about(model_file.locate(user_path(str(settings.init))))
-    model, dataset, (height, width, channels) = about.model, settings.dataset, about.shape
-    if model.name == "pretrained":
-        # Blocks that were tuned before must stay so, as the others are read from the backbone.
-        blocks = max(model.tuned_blocks, settings.model.tuned_blocks)
-        model = model.but(tuned_blocks=blocks, block_rate=settings.model.block_rate)
+    earlier, given, dataset = about.model, settings.model, settings.dataset
+    if earlier.name == "pretrained":
+        # Blocks that were tuned must stay so, as the others are read from the backbone.
+        blocks = max(earlier.tuned_blocks, given.tuned_blocks)
+        earlier = earlier.but(tuned_blocks=blocks, block_rate=given.block_rate)
+    stated = {"name", "backbone", "min_size", "target", "arguments"}
+    if given.name == "auto":
+        # Those two models come with a recipe, which only naming them brings in.
+        stated = {"name"} if earlier.name.startswith("timm") else set()
+        stated |= customised - ({"tuned_blocks"} if earlier.name == "pretrained" else set())
+    if differing := [k for k in sorted(stated) if getattr(given, k) != getattr(earlier, k)]:
+        words = (f"model.{key}={getattr(earlier, key)}" for key in differing)
+        raise TwopflError(
+            f"The model in {settings.init} has {', '.join(words).replace('.name=', '=')}. "
+            "Set the same, to start from it."
+        )
+    height, width, channels = about.shape
     if dataset.is_own:
         size = dataset.size or (height if height == width else None)
         dataset = dataset.but(size=size, channels=dataset.channels or channels)
     return settings.but(
-        model=model.but(sha256=None), dataset=dataset, model_reason="init starts from it"
+        model=earlier.but(sha256=None), dataset=dataset, model_reason="init starts from it"
     )

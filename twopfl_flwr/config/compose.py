@@ -71,6 +71,8 @@ def _over_saved(path: Path, given: DictConfig, overrides: Sequence[Override]) ->
     config = OmegaConf.create(saved.read(path).model_dump(mode="json"))
     for override in overrides:
         key = override.key_or_group
+        if (key, override.value()) == ("model", "auto"):
+            continue  # The saved run holds what that chose.
         if (CONF_DIR / key).is_dir():
             key += ".source" if key == "dataset" else ".name"
         OmegaConf.update(config, key, OmegaConf.select(given, key), merge=False)
@@ -126,14 +128,14 @@ def validate(config: DictConfig) -> Settings:
         raise TwopflError(f"{error.full_key}: {_first_line(error)}.") from error
     except ValidationError as error:
         raise TwopflError(_explain(error.errors()[0])) from error
-    settings = auto_model.resolve(settings, _customises_backbone(config))
+    settings = auto_model.resolve(settings, _customised(config))
     return _with_all_arguments(settings) if settings.method.target else settings
 
 
-def _customises_backbone(config: DictConfig) -> bool:
+def _customised(config: DictConfig) -> set[str]:
     usual = yaml.safe_load((CONF_DIR / "model/pretrained.yaml").read_bytes())
     keys = usual.keys() - {"defaults", "name"}
-    return any(config.model.get(key) != usual[key] for key in keys)
+    return {key for key in keys if config.model.get(key) != usual[key]}
 
 
 def _with_all_arguments(settings: Settings) -> Settings:

@@ -31,7 +31,7 @@ def load_into(network: Network, classes: Sequence[str], path: Path) -> None:
                 source[list(kept)] = rows[list(kept.values())]
         if source.shape != tensor.shape:
             raise TwopflError(
-                f"The model in {path} does not fit this run's, at {name}. Leave out model, "
+                f"The model in {path} does not fit this run's, at {name}. Leave out "
                 "dataset.size and dataset.channels, so that they follow it."
             )
         tensor.copy_(source)

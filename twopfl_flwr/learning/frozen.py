@@ -51,7 +51,7 @@ def as_trained(
         splits = {name: exact.encode(part) for name, part in data.splits.items() if name != "train"}
         if len(data.train):
             splits["train"] = replace(exact, bfloat16=is_quick).encode(data.train, augmented)
-        widths = [part.images.shape[2] for part in splits.values()]
+        widths = [part.images.shape[2] for part in splits.values() if len(part)]
         spec = replace(spec, features=widths[0] if widths else _backbone(model, spec.shape).width)
     return spec, data.with_splits({"train": data.train} | splits)
 

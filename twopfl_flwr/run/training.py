@@ -64,7 +64,9 @@ def _rounds(grid: Grid, setup: Setup, strategy: TwoPFL, recorder: Recorder) -> A
     """
     strategy.summary()
     arrays, state = strategy.initial_arrays, setup.state
-    unscored = state.progress.last_round
+    unscored = None
+    if resumed := state.progress.last_round:  # Before any client captures a CUDA graph.
+        recorder.score(resumed, strategy.weights(arrays))
     while not strategy.is_finished:
         number, is_trained = state.rounds + 1, state.is_trained
         configure = strategy.configure_evaluate if is_trained else strategy.configure_train

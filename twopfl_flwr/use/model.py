@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from twopfl_flwr.adaptation.levels import table
 from twopfl_flwr.adaptation.stored import Adaptation
+from twopfl_flwr.config import saved
 from twopfl_flwr.data.declaration import read_declaration
 from twopfl_flwr.data.files import resized
 from twopfl_flwr.data.images import Images, Pixels
@@ -20,12 +21,13 @@ from twopfl_flwr.data.npz import as_images, read_arrays
 from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.data.walk import walk
-from twopfl_flwr.errors import DataProblems, listing
+from twopfl_flwr.errors import DataProblems, TwopflError, listing
 from twopfl_flwr.host import user_path
-from twopfl_flwr.layout import MODEL, SITES
+from twopfl_flwr.layout import CONFIG, MODEL, RESULT, SITES
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.devices import select_devices
 from twopfl_flwr.learning.network import Network
+from twopfl_flwr.outcomes import read_result
 from twopfl_flwr.run.restore import restore_model
 from twopfl_flwr.use.reader import FileReader
 
@@ -38,20 +40,17 @@ class Model:
     network: Network
     classes: tuple[str, ...]
     scales: ModelScales
-    adaptations: dict[str, Adaptation]  # By site.
+    adaptations: dict[str, Adaptation]  # By site, if this is a site's own copy.
+    folder: Path  # That its file is in.
 
     @classmethod
     def load(cls, run: str | PathLike[str], device: str = "auto") -> Self:
         """From a run's folder, or its model file."""
-        adaptations: dict[str, Adaptation] = {}
         if (path := user_path(run)).is_dir():
             restore_model(path)
             path /= MODEL
         network, about = model_file.read(path, select_devices(device)[0])
-        # Simulated sites keep their copies in the run's folder.
-        for copy in sorted(path.parent.glob(f"{SITES}/*/{path.name}")):
-            adaptations |= model_file.read_about(copy).adaptations
-        return cls(network, about.classes, about.scales, adaptations | about.adaptations)
+        return cls(network, about.classes, about.scales, about.adaptations, path.parent)
 
     def predict(
         self, images: str | PathLike[str] | ArrayLike, site: str | None = None
@@ -87,20 +86,39 @@ class Model:
         scales = self.scales
         if site in scales.by_site:
             scales = scales.but(shared=scales.by_site[site], by_site={})
-        export(self.network, self.classes, scales, self._adaptation(site), user_path(path))
+        export(self.network, self.classes, scales, self.adaptation(site), user_path(path))
 
-    def _adaptation(self, site: str | None) -> Adaptation:
-        if own := self.adaptations.get(site or ""):
-            return own
-        if site:
-            known = f", only for {listing(self.adaptations)}" if self.adaptations else ""
-            log.info(
-                "This model has no adaptation for %s%s. A deployed site's is in its own copy",
-                *(site, known),
-            )
-        elif self.adaptations:
-            log.info("For images from %s, add --site to adapt to them", listing(self.adaptations))
+    def adaptation(self, site: str | None) -> Adaptation:
+        """That site's, from this file or from the copy that a simulated site left beside it."""
+        copies = {path.parent.name: path for path in self.folder.glob(f"{SITES}/*/{MODEL}")}
+        if not site:
+            if adapted := sorted({*self.adaptations, *copies}):
+                log.info("For images from %s, add --site to adapt to them", listing(adapted))
+        elif site in self.adaptations:
+            return self.adaptations[site]
+        elif site in copies:
+            return model_file.read_tensors(copies[site])[0].adaptations.get(site, Adaptation())
+        else:
+            self._check_unadapted(site)
         return Adaptation()
+
+    def _check_unadapted(self, site: str) -> None:
+        """A misspelt name, or the wrong copy, must not pass for a site that needs no adaptation."""
+        if (self.folder / RESULT).exists():
+            names = [one.name for one in read_result(self.folder).sites]
+            if site not in names:
+                raise TwopflError(
+                    f"The run has no site {site!r}, only {listing(names)}. For images from "
+                    "elsewhere, leave out --site."
+                )
+            settings = saved.read(self.folder / CONFIG)
+            if settings.engine != "deployment" or not settings.dataset.adapt:
+                return
+        log.warning(
+            "This copy of the model has no adaptation for %s. That is as it should be if it is "
+            "that site's own copy. If not, use the site's own",
+            site,
+        )
 
     def _predict_arrays(self, arrays: dict[str, Images], site: str | None) -> Predictions:
         size = self.network.spec.shape[:2]
@@ -114,7 +132,7 @@ class Model:
 
     def _infer(self, batches: Iterable[Images], site: str | None) -> NDArray[np.float32]:
         channels, parts = self.network.spec.shape[2], [np.empty((0, len(self.classes)), "f4")]
-        own = self._adaptation(site)
+        own = self.adaptation(site)
         for batch in batches:
             images = batch.with_channels(channels)
             logits, _ = self.network.infer(
