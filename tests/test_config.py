@@ -65,7 +65,7 @@ def test_every_option_composes_under_its_own_name(option):
         compose([option, "dataset.root=/data", *[CUSTOM[group] for _ in {name} & {"custom"}]]),
         group,
     )
-    assert (chosen.source if group == "dataset" else chosen.name) == name
+    assert (chosen.source if group == "dataset" else chosen.name) == name.replace("auto", "compact")
 
 
 @pytest.mark.parametrize(

@@ -334,7 +334,8 @@ def test_a_group_stays_on_one_side_of_every_split(rows):
     assert sum(len(set(groups[hand])) for hand in hands) == len(set(groups))
 
     site = Site.of("site", Dataset(("a", "b", "c"), data, None, None))
-    withheld, own = site.with_their_groups(site.held_out(0.3)), site.data.train.groups
+    own = site.data.train.groups
+    withheld = np.delete(np.arange(len(own)), site.without(site.held_out(0.3)))
     assert set(own[site.held_out(0.3)]) == set(own[withheld])
     assert not set(own[withheld]) & set(np.delete(own, withheld))
 

@@ -21,6 +21,7 @@ from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.messages import (
     DELIVER,
+    SURVEY,
     Delivery,
     Failure,
     OtherClasses,
@@ -50,7 +51,11 @@ class Federation:
 
     def run(self, *words):
         app = ClientApp()
-        for decorate in (app.query(), app.query("keep"), app.train(), app.evaluate()):
+        for decorate in (
+            *map(app.query, ["default", "survey", "keep"]),
+            app.train(),
+            app.evaluate(),
+        ):
             decorate(self._answer)
         with closing(LocalGrid(app, len(NAMES), workers=3)) as grid:
             names = dict(zip(grid.get_node_ids(), NAMES, strict=True))
@@ -70,7 +75,7 @@ class Federation:
         reply = client_app.app(message, context)
         self.replies.append(reply)
         kind = message.metadata.message_type
-        number = {"query": 0, DELIVER: 99}.get(kind)
+        number = {"query": 0, SURVEY: 0, DELIVER: 99}.get(kind)
         number = Task.unpack(message.content).round.number if number is None else number
         changed = self.tamper(context.node_config["name"], number, reply)
         return Message(changed, reply_to=message) if isinstance(changed, Error) else changed
@@ -96,6 +101,11 @@ def test_only_weights_and_counts_leave_a_site(federation):
     for reply in federation.replies:
         if not (content := reply.content):
             continue  # It has kept the final model.
+        if reply.metadata.message_type == SURVEY:
+            assert list(content) == ["statistics"]
+            sums = {"class_counts", "class_sums", "squares_within_classes", "degrees_of_freedom"}
+            assert {name.removesuffix(" at") for name in content["statistics"]} <= sums
+            continue
         if reply.metadata.message_type == "query":
             assert (list(content), list(content["body"])) == (["body"], ["json"])
             Profile.unpack(content)
@@ -199,7 +209,7 @@ def test_a_slow_site_costs_one_wait_and_then_rejoins(federation):
     released = threading.Event()
 
     def tamper(name, number, reply):
-        if name == "south" and number != 1 and len(federation.replies) > 3:
+        if name == "south" and number != 1 and len(federation.replies) > 6:
             released.wait(60)
         if number == 4:
             released.set()
@@ -314,7 +324,7 @@ def test_a_site_whose_data_changes_is_not_scored_on_other_images(federation, cap
 
 def test_traffic_counts_every_transfer_of_weights(federation):
     job = federation.run("participation=0.1")
-    answers = [r for r in federation.replies if r.metadata.message_type != "query"]
+    answers = [r for r in federation.replies if r.metadata.message_type not in ("query", SURVEY)]
     updates = [weights_in(r.content).nbytes for r in answers if "weights" in r.content]
     total = sum(record["bytes"] for record in job.rounds) + job.result.closing_bytes
     assert total == updates[0] * (len(answers) + len(updates))

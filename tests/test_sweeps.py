@@ -86,9 +86,9 @@ def test_a_search_maximises_validation_accuracy_and_repeats_no_job(twopfl, tmp_p
         ([OPTUNA, "seed=0,1"], "luckiest seed"),
         ([OPTUNA, "hydra.sweeper.direction=minimize"], "maximises validation accuracy"),
         ([OPTUNA, "search=false"], "maximises validation accuracy"),
-        ([OPTUNA, "recipe.balance=interval(0,2)"], "recipe.balance=2"),
+        ([OPTUNA, "recipe.strong=interval(0,2)"], "recipe.strong=2"),
         ([OPTUNA, "hydra.sweeper.storage=sqlite:///a.db"], "Leave hydra.sweeper.storage out"),
-        (["recipe.balance=interval(0,1)"], "Add hydra/sweeper=optuna"),
+        (["recipe.strong=interval(0,1)"], "Add hydra/sweeper=optuna"),
         (["out=a,b"], "one value"),
     ],
 )
