@@ -17,7 +17,7 @@ from tests.folders import CLASSES, loose, picture, save, three_sites
 from twopfl_flwr import scoring
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
 from twopfl_flwr.data.sheets import as_csv, as_written
-from twopfl_flwr.learning import backbones, label_next
+from twopfl_flwr.learning import frozen, label_next
 
 SITES = ["dataset=sites", "recipe.min_steps=15", "recipe.max_steps=15"]
 
@@ -180,9 +180,11 @@ def offline_timm(monkeypatch):
 def test_a_backbone_is_fine_tuned_or_left_alone(
     run, npz, offline_timm, monkeypatch, tmp_path, kind
 ):
-    seen, forward = [], backbones.Backbone.forward
+    seen, compute = [], frozen._Encoder._compute
     monkeypatch.setattr(
-        backbones.Backbone, "forward", lambda self, x: seen.append(len(x)) or forward(self, x)
+        frozen._Encoder,
+        "_compute",
+        lambda self, items, *rest: seen.append(len(items)) or compute(self, items, *rest),
     )
     backbone = [f"model={kind}", "model.backbone=timm/test_resnet.r160_in1k", "model.min_size=16"]
     job = run(*npz(), *backbone, "protocol.clients=3", "rounds=[2,1,0]")
@@ -190,7 +192,7 @@ def test_a_backbone_is_fine_tuned_or_left_alone(
     assert torch.equal(saved, offline_timm) == (kind == "timm-frozen")
     assert torch.allclose(saved, offline_timm, atol=0.1)
     if kind == "timm-frozen":
-        assert sum(count for count in seen if count > 1) == 120 + 12 + 30
+        assert sum(seen) == 120 + 12 + 30
         assert job.rounds[0]["bytes"] < 20_000
 
     model, test = Model.load(job.folder), np.load(tmp_path / "data.npz")

@@ -1,7 +1,8 @@
 """What crosses the wire. A reply to a `Task` holds only weights and declared statistics."""
 
+import threading
 from enum import IntEnum
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -30,6 +31,7 @@ Subject = Literal["levels", "features"]
 Reference = dict[str, Statistics]  # By subject, the totals of the surveys so far.
 ACTIVITIES = ("evaluation", "pseudo_labelling", "training")  # What a client spends its time on.
 EVERY_TYPE: tuple[ClientType, ...] = ("I", "II", "III")
+_decoding = threading.Lock()
 
 
 class Failure(IntEnum):
@@ -57,7 +59,13 @@ def to_record(weights: Weights) -> ArrayRecord:
 
 
 def from_record(record: ArrayRecord) -> Weights:
-    return record["flat"].numpy()
+    return _decoded(record["flat"])
+
+
+def _decoded(array: Array) -> NDArray[Any]:
+    # NumPy parses a header with `ast`, which Python 3.11 can fail at in two threads at once.
+    with _decoding:
+        return array.numpy()
 
 
 def weights_in(content: RecordDict, name: str = "weights") -> Weights:
@@ -73,7 +81,7 @@ def pack_reference(reference: Reference) -> dict[str, ArrayRecord]:
 
 def reference_in(content: RecordDict) -> Reference:
     return {
-        subject: {name: array.numpy() for name, array in sorted(record.items())}
+        subject: {name: _decoded(array) for name, array in sorted(record.items())}
         for subject in get_args(Subject)
         if (record := content.array_records.get(subject))
     }
