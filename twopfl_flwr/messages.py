@@ -54,8 +54,8 @@ class Body(Frozen):
         return cls.model_validate_json(str(content.config_records["body"]["json"]))
 
 
-def to_record(weights: Weights) -> ArrayRecord:
-    return ArrayRecord({"flat": Array(weights)})
+def to_record(vector: NDArray[Any]) -> ArrayRecord:
+    return ArrayRecord({"flat": Array(vector)})
 
 
 def from_record(record: ArrayRecord) -> Weights:

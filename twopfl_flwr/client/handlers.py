@@ -62,18 +62,14 @@ class _Equipment:
 def describe(content: RecordDict, node: Node) -> RecordDict:
     settings = Request.unpack(content).settings
     try:
-        site, _ = _site(settings, node)
+        site, oracle = _site(settings, node)
     except UnknownClasses as error:
         if not node.deployed:
             raise
         log.error("%s", error)
         return OtherClasses(count=error.count).pack()
-    chosen, share, sha256 = (
-        _devices(settings, node),
-        settings.recipe.hold_out,
-        settings.model.sha256,
-    )
-    held_out, passed_over = holdout.held_out(site.data.train, share)
+    chosen, sha256 = _devices(settings, node), settings.model.sha256
+    held_out, passed_over = holdout.held_out(site.data.train, settings.recipe.hold_out)
     profile = Profile(
         name=node.name or site.name,
         labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
@@ -88,7 +84,7 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         lacks_backbone=bool(sha256 and not backbone_files.is_kept(sha256)),
     )
     if not settings.model.frozen:  # That would take its features, which come after the survey.
-        with _equip(settings, content, node).pool.lend() as trainer:
+        with _equip(settings, content, node, site, oracle).pool.lend() as trainer:
             profile = profile.but(frozen=fingerprint(trainer.network.frozen_as_built))
     if node.partition and not node.deployed:
         profile = profile.but(federation_size=node.partition[1], device=devices.describe(chosen))
@@ -107,7 +103,7 @@ def survey(content: RecordDict, node: Node) -> RecordDict:
 
 def work(content: RecordDict, node: Node) -> RecordDict:
     task = Task.unpack(content)
-    equipment = _equip(task.settings, content, node, task.fingerprint)
+    equipment = _equip(task.settings, content, node, *_site(task.settings, node, task.fingerprint))
     site = equipment.site
     memory = Memory(_memory_folder(task.settings, task.run, node, site), task.round.number)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
@@ -128,7 +124,8 @@ def work(content: RecordDict, node: Node) -> RecordDict:
 
 def keep(content: RecordDict, node: Node) -> RecordDict:
     delivery = Delivery.unpack(content)
-    settings, equipment = delivery.settings, _equip(delivery.settings, content, node)
+    settings = delivery.settings
+    equipment = _equip(settings, content, node, *_site(settings, node))
     site, folder = equipment.site, Path(str(settings.out), SITES, equipment.site.name)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
         trainer.network.load(weights_in(content))
@@ -177,11 +174,10 @@ def _memory_folder(settings: Settings, run: str, node: Node, site: Site) -> Path
 
 
 def _equip(
-    settings: Settings, content: RecordDict, node: Node, fingerprint: int | None = None
+    settings: Settings, content: RecordDict, node: Node, site: Site, oracle: Oracle | None
 ) -> _Equipment:
     """The node's data and trainers. Both are kept for the next message, but need not be."""
     chosen, recipe = _devices(settings, node), settings.recipe
-    site, oracle = _site(settings, node, fingerprint)
     _receive_backbone(settings, content)
     # One at a time, as other work on the GPU would spoil the capture of the trainers' graphs.
     with explained_memory_errors(), _lock:

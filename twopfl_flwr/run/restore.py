@@ -25,9 +25,9 @@ def restore_model(folder: Path) -> None:
     state, weights = checkpoint.read(folder / CHECKPOINT)
     if not state.is_trained:
         return
-    model = saved.read(folder / CONFIG).model
-    features = frozen_backbone(model, state.shape, pretrained=False).width if model.frozen else None
+    model, features = saved.read(folder / CONFIG).model, None
     if model.frozen:
+        features = frozen_backbone(model, state.shape, pretrained=False).width
         model = model.but(sha256=backbone_files.publish(model, state.backbone))
     network = Network(
         ModelSpec(model, state.shape, len(state.classes), features), torch.device("cpu")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
-from flwr.app import Array, ArrayRecord
+from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
 from twopfl_flwr.adaptation.levels import LEVELS
@@ -22,7 +22,7 @@ from twopfl_flwr.host import user_path
 from twopfl_flwr.learning import backbone_files, devices, earlier_model, model_file
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
-from twopfl_flwr.messages import Subject, Weights, pack_reference
+from twopfl_flwr.messages import Subject, Weights, pack_reference, to_record
 from twopfl_flwr.run.folder import new_name, with_absolute_paths
 from twopfl_flwr.statistics import Statistics
 from twopfl_flwr.strategy.clients import ClientManager
@@ -141,7 +141,7 @@ class Setup:
         records, client = pack_reference(self.state.reference), self.clients.present[node]
         if client.lacks_backbone and (sha256 := self.settings.model.sha256):
             content = np.frombuffer(backbone_files.read(sha256), np.uint8)
-            records["backbone"] = ArrayRecord({"flat": Array(content)})
+            records["backbone"] = to_record(content)
             self.clients.present[node] = client.but(lacks_backbone=False)
             log.info("Sending the backbone to %s: %.0f MB", client.name, len(content) / 1e6)
         return records
