@@ -236,7 +236,7 @@ def test_only_the_nodes_calls_get_through(here, path):
 
 def test_secrets_are_their_owners(here):
     keys = list(here.folder.rglob("*.key"))
-    assert len(keys) == 6
+    assert len(keys) == 8
     assert not (here.folder / "federation/invitations/north/site.key").exists()
     assert {(key.stat().st_mode & 0o777, key.parent.stat().st_mode & 0o777) for key in keys} == {
         (0o600, 0o700)

@@ -9,6 +9,7 @@ from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import DataChanged, DeviceError, MethodError, TwopflError
 from twopfl_flwr.messages import DELIVER, SURVEY, Failure
+from twopfl_flwr.privacy.policy import Refusal
 
 log = logging.getLogger(__name__)
 app = ClientApp()
@@ -36,6 +37,8 @@ def _discreetly(message: Message, context: Context) -> RecordDict | Error:
         return _handle(message, context)
     except TwopflError as error:
         log.error("%s", error)
+        if isinstance(error, Refusal):
+            return Error(error.code)
         return Error(_CODES.get(type(error), Failure.DATA))
     except Exception:
         log.exception("This site could not answer")

@@ -1,10 +1,12 @@
 """What a node is, by its own config. The server has no say in any of it."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from flwr.app import Context
+
+from twopfl_flwr.privacy.policy import Policy
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Node:
     device: str | None
     threads: int | None
     workers: int
+    folder: Path | None = None  # A deployed site's own, with its keys. None in a simulation.
+    policy: Policy = field(default_factory=Policy)
 
     @classmethod
     def of(cls, context: Context) -> "Node":
@@ -24,15 +28,20 @@ class Node:
         partition = None
         if "partition-id" in config:
             partition = int(config["partition-id"]), int(config["num-partitions"])
+        deployed = is_deployed(context)
+        results = Path(config.get("results", "~/twopfl-runs")).expanduser()
+        folder = Path(config.get("folder", results)) if deployed else None
         return cls(
-            deployed=is_deployed(context),
+            deployed=deployed,
             name=config.get("name"),
             data=Path(config["data"]).expanduser() if "data" in config else None,
-            results=Path(config.get("results", "~/twopfl-runs")).expanduser(),
+            results=results,
             partition=partition,
             device=config.get("device"),
             threads=int(config["threads"]) if "threads" in config else None,
             workers=int(config.get("workers", 1)),
+            folder=folder,
+            policy=Policy.read(folder) if folder else Policy(),
         )
 
 

@@ -1,17 +1,25 @@
-"""Makes the TLS certificates and the sites' keys."""
+"""Makes the TLS certificates and the keys, and signs with them (ECDSA on P-384)."""
 
 import ipaddress
+import json
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from pydantic import Field
+
+from twopfl_flwr.config.schema import Frozen
+from twopfl_flwr.errors import TwopflError
 
 VALID_DAYS = 5 * 365
+_ECDSA = ec.ECDSA(hashes.SHA384())
+_CERTIFICATE = "site certificate"
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,59 @@ def as_registered(public: bytes) -> bytes | None:
     if not isinstance(key, ec.EllipticCurvePublicKey):
         return None
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
+
+
+def private_key(private: bytes) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_ssh_private_key(private, None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise TwopflError("A .key file in the deployment's folder is damaged. Restore it.")
+    return key
+
+
+def public_half(private: bytes) -> str:
+    """As `as_registered` gives it."""
+    public = private_key(private).public_key()
+    return public.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo).decode()
+
+
+def sign(private: bytes, purpose: str, content: bytes) -> bytes:
+    return private_key(private).sign(_for_purpose(purpose, content), _ECDSA)
+
+
+def verify(public: str, purpose: str, content: bytes, signature: bytes) -> bool:
+    try:
+        key = serialization.load_pem_public_key(public.encode())
+        if not isinstance(key, ec.EllipticCurvePublicKey):
+            return False
+        key.verify(signature, _for_purpose(purpose, content), _ECDSA)
+    except (InvalidSignature, ValueError, UnsupportedAlgorithm):
+        return False
+    return True
+
+
+class SiteCertificate(Frozen):
+    """The issuer's signature over a site's name and public key."""
+
+    name: str
+    public_key: str
+    signature: Annotated[str, Field(pattern=r"^([0-9a-f]{2})+$")]
+
+    @classmethod
+    def issue(cls, issuer: bytes, name: str, public_key: str) -> Self:
+        signature = sign(issuer, _CERTIFICATE, json.dumps([name, public_key]).encode())
+        return cls(name=name, public_key=public_key, signature=signature.hex())
+
+    def is_issued_by(self, issuer: str) -> bool:
+        content = json.dumps([self.name, self.public_key]).encode()
+        return verify(issuer, _CERTIFICATE, content, bytes.fromhex(self.signature))
+
+
+def _for_purpose(purpose: str, content: bytes) -> bytes:
+    """So that no signature passes for one of another kind, such as Flower's on a timestamp."""
+    return f"twopfl {json.dumps(purpose)}\n".encode() + content
 
 
 def _name(text: str) -> x509.Name:

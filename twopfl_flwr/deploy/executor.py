@@ -48,6 +48,7 @@ def _answer(address: str, token: str, folder: SiteFolder) -> None:
                 task = node.pull_task()
         except httpx.HTTPStatusError:
             return  # The node abandoned the task, as when its job stops during the download.
+        task.context.node_config["folder"] = str(folder.path)
         # No thread runs during the fork, or the worker could inherit a lock that is held.
         with closing(Worker(task)) as worker, node.heartbeats():
             answer = _supervise(worker, folder, task.context)

@@ -6,9 +6,8 @@ import time
 from email.utils import parsedate_to_datetime
 
 import httpx
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from cryptography.hazmat.primitives.serialization import load_ssh_private_key
 
+from twopfl_flwr.deploy.credentials import private_key
 from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
@@ -60,8 +59,7 @@ def check_clock(folder: SiteFolder) -> None:
 
 def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
     """Whether the run is over. An unreachable server does not count: the network may be down."""
-    key = load_ssh_private_key(folder.key.read_bytes(), None)
-    assert isinstance(key, EllipticCurvePrivateKey)  # The SuperNode started with it.
+    key = private_key(folder.key.read_bytes())
     try:
         return refuses_run(_url(folder), _tls_context(folder), key, node, run, _TIMEOUT_SECONDS)
     except httpx.TransportError:

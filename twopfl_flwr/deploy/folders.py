@@ -5,19 +5,22 @@ import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
 from twopfl_flwr.config.schema import Frozen
 from twopfl_flwr.deploy import credentials
+from twopfl_flwr.deploy.credentials import SiteCertificate
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.privacy.policy import POLICY
 from twopfl_flwr.storage import append, explained, write_whole
 
 FOLDER_VARIABLE = "TWOPFL_DEPLOYMENT"
 DEFAULT_PORT = 8443
 _OWNER_ONLY = 0o600
+T = TypeVar("T", bound=Frozen)
 
 
 class Address(Frozen):
@@ -48,6 +51,18 @@ class Invitation(Frozen):
     server: Address
 
 
+class PublicKeys(Frozen):
+    coordinator: str  # Signs jobs.
+    issuer: str  # Signs the sites' certificates.
+
+
+class Membership(Frozen):
+    """Whose signatures a site accepts, and its own certificate. None of it is secret."""
+
+    keys: PublicKeys
+    certificate: SiteCertificate
+
+
 @dataclass(frozen=True)
 class _Folder:
     path: Path
@@ -60,6 +75,13 @@ class _Folder:
     def state(self) -> Path:
         """What the running processes write. It can be deleted while they are stopped."""
         return self.path / "state"
+
+    def secret(self) -> Path:
+        """A file whose content shows Flower's loopback port that a caller is this account."""
+        path = self.state / "loopback.key"
+        if not path.exists():
+            write_whole(path, secrets.token_hex(32).encode(), _OWNER_ONLY)
+        return path
 
     def secure(self) -> None:
         """Hide the folder from other users and from git. Copying it may have undone either."""
@@ -97,6 +119,15 @@ class SiteFolder(_Folder):
         return self.path / "site.json"
 
     @property
+    def _membership(self) -> Path:
+        return self.path / "membership.json"
+
+    @property
+    def has_membership(self) -> bool:
+        """A folder in format 1 has none."""
+        return self._membership.exists()
+
+    @property
     def connected(self) -> Path:
         """A marker file that exists while the site is connected."""
         return self.state / "connected"
@@ -109,7 +140,7 @@ class SiteFolder(_Folder):
         """Returns the public key. An existing key pair is kept."""
         if not (self.key.exists() and self.public_key.exists()):
             if not self.is_site:
-                self._check_unused(self.public_key.name)
+                self._check_unused(self.public_key.name, POLICY)
             self.secure()
             private, public = credentials.key_pair()
             write_whole(self.public_key, public)
@@ -136,6 +167,21 @@ class SiteFolder(_Folder):
         except ValidationError as error:
             raise TwopflError(f"{self._invitation} is damaged. Copy it again.") from error
 
+    def save_membership(self, membership: Membership) -> None:
+        write_whole(self._membership, membership.model_dump_json(indent=1).encode())
+
+    def membership(self) -> Membership:
+        name = self.invitation().name
+        membership = _parsed(Membership, self._membership)
+        certificate, own = membership.certificate, credentials.public_half(self.key.read_bytes())
+        is_own = (certificate.name, certificate.public_key) == (name, own)
+        if not (is_own and certificate.is_issued_by(membership.keys.issuer)):
+            raise TwopflError(
+                f"{self._membership} does not certify {name} with the key in this folder. Send "
+                f"{self.public_key.name} to the coordinator, and ask for a new invitation."
+            )
+        return membership
+
 
 class ServerFolder(_Folder):
     """A site is registered for as long as its public key is in sites/."""
@@ -149,6 +195,19 @@ class ServerFolder(_Folder):
         return self.path / "server.key"
 
     @property
+    def coordinator_key(self) -> Path:
+        return self.path / "coordinator.key"
+
+    @property
+    def issuer_key(self) -> Path:
+        """A running server never reads it, so it can be kept elsewhere until a site is added."""
+        return self.path / "issuer.key"
+
+    @property
+    def _public_keys(self) -> Path:
+        return self.path / "keys.json"
+
+    @property
     def _settings(self) -> Path:
         return self.path / "server.json"
 
@@ -158,6 +217,7 @@ class ServerFolder(_Folder):
                 raise TwopflError(
                     f"{self.path} is set up for {self.address()}. Use another folder for {address}."
                 )
+            self.complete()
             return
         self._check_unused(self.certificate.name, self.key.name)
         self.secure()
@@ -166,6 +226,44 @@ class ServerFolder(_Folder):
         write_whole(self.certificate, made.server)
         write_whole(self.key, made.server_key, _OWNER_ONLY)
         write_whole(self._settings, address.model_dump_json(indent=1).encode())
+        self.complete()
+
+    def complete(self) -> None:
+        """Add what a new folder, or one in format 1, lacks: signing keys, and certificates."""
+        self.address()
+        if not self._public_keys.exists():
+            self.secure()
+            for path in (self.coordinator_key, self.issuer_key):
+                if not path.exists():
+                    write_whole(path, credentials.key_pair()[0], _OWNER_ONLY)
+            keys = PublicKeys(
+                coordinator=credentials.public_half(self.coordinator_key.read_bytes()),
+                issuer=credentials.public_half(self.issuer_key.read_bytes()),
+            )
+            write_whole(self._public_keys, keys.model_dump_json(indent=1).encode())
+        for name, public in self.sites().items():
+            if not self._membership_of(name).exists():
+                self._certify(name, public)
+
+    def memberships(self) -> list[Membership]:
+        return [_parsed(Membership, self._membership_of(name)) for name in self.sites()]
+
+    def _membership_of(self, name: str) -> Path:
+        return self.path / "sites" / f"{name}.json"
+
+    def _certify(self, name: str, public: bytes) -> None:
+        membership = Membership(
+            keys=_parsed(PublicKeys, self._public_keys),
+            certificate=SiteCertificate.issue(self._issuer(), name, public.decode()),
+        )
+        if (invitation := self.invitation_of(name)).is_site:
+            invitation.save_membership(membership)
+        write_whole(self._membership_of(name), membership.model_dump_json(indent=1).encode())
+
+    def _issuer(self) -> bytes:
+        if not self.issuer_key.exists():
+            raise TwopflError(f"Certifying a site needs {self.issuer_key}. Put it back.")
+        return self.issuer_key.read_bytes()
 
     def address(self) -> Address:
         try:
@@ -202,9 +300,12 @@ class ServerFolder(_Folder):
                 raise TwopflError(f"That key is {owners[0]}'s. Each site needs its own.")
             if key in self._keys("revoked").values():
                 raise TwopflError("That key was revoked. Have the site make one in a new folder.")
+        self.complete()
+        self._issuer()  # Fails before the site is half added.
         site = self.invitation_of(name)
         site.invite(invitation, self.authority.read_bytes())
         write_whole(self.path / "sites" / f"{name}.pub", public or site.make_key())
+        self._certify(name, self.sites()[name])
         return site
 
     def revoke(self, name: str) -> None:
@@ -219,7 +320,7 @@ class ServerFolder(_Folder):
             (self.path / "sites" / f"{name}.pub").replace(revoked)
         # Otherwise, adding the name again would reuse the revoked key.
         site = self.invitation_of(name)
-        for path in (site.key, site.public_key):
+        for path in (site.key, site.public_key, self._membership_of(name)):
             path.unlink(missing_ok=True)
 
     def invitation_of(self, name: str) -> SiteFolder:
@@ -240,3 +341,10 @@ class ServerFolder(_Folder):
 
     def save_nodes(self, names: dict[int, str]) -> None:
         write_whole(self.state / "nodes.json", json.dumps(names).encode())
+
+
+def _parsed(kind: type[T], path: Path) -> T:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise TwopflError(f"{path} is missing or damaged. Restore it.") from error

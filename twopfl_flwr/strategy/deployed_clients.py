@@ -17,6 +17,7 @@ from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.flower_internals import ErrorCode
 from twopfl_flwr.messages import Failure, OtherClasses, Profile
+from twopfl_flwr.privacy.policy import Refusal
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.transport import TIMED_OUT, send
 
@@ -111,7 +112,10 @@ class DeployedClientManager(ClientManager):
 
     def failed(self, node: int, reply: Message) -> None:
         # Only the code is read. The text is the sender's, and has no place in our log.
-        self._remove(node, _REASONS.get(reply.error.code, "it went offline or crashed"))
+        if refusal := Refusal.of(reply.error.code):
+            self._remove(node, f"it refuses by {refusal.reason}")
+        else:
+            self._remove(node, _REASONS.get(reply.error.code, "it went offline or crashed"))
 
     def drop(self, node: int, reason: str) -> None:
         self._remove(node, f"its update was dropped, as {reason}")

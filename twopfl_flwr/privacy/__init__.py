@@ -1,0 +1,1 @@
+"""What a site lets out: its policy, and the record of what has left."""
