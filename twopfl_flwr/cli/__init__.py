@@ -4,7 +4,7 @@ import argparse
 import signal
 import sys
 
-from twopfl_flwr.cli import data, deploy, gpu, report, run
+from twopfl_flwr.cli import data, deploy, gpu, label, report, run
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import TwopflError, explained_memory_errors
 
@@ -23,7 +23,7 @@ def main() -> None:
         description="Federated image classification for sites with all, some or no labels.",
     )
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-    for module in (run, report, data, deploy, gpu):
+    for module in (run, report, data, label, deploy, gpu):
         module.add_commands(commands.add_parser)
 
     # In `run a=1 -m b=2`, argparse leaves b=2 unparsed, as a flag splits the settings.

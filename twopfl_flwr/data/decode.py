@@ -53,7 +53,7 @@ def patient_of(path: Path) -> str:
     return dicom.patient_of(path)
 
 
-def decode_all(paths: Sequence[str], size: Size, scale: Scale | None) -> list[Decoded | str]:
+def decode_all(paths: Sequence[str], size: Size | None, scale: Scale | None) -> list[Decoded | str]:
     """A file that cannot be read gives the reason in place of its image."""
     outcomes: list[Decoded | str] = []
     for path in paths:
@@ -67,8 +67,8 @@ def decode_all(paths: Sequence[str], size: Size, scale: Scale | None) -> list[De
     return outcomes
 
 
-def decode(path: str, size: Size, scale: Scale | None) -> Decoded:
-    """Upright, opaque and of `size`; with one channel if it is grey, else three."""
+def decode(path: str, size: Size | None, scale: Scale | None) -> Decoded:
+    """Upright, opaque and of `size` (None for its own); with one channel if grey, else three."""
     with open(path, "rb") as file:  # noqa: PTH123
         if (length := file.seek(0, io.SEEK_END)) > _MAX_BYTES:
             raise ValueError(f"{length:,} bytes, over the limit of {_MAX_BYTES:,}")
@@ -89,9 +89,11 @@ def decode(path: str, size: Size, scale: Scale | None) -> Decoded:
     else:
         image = source
     original = image.height, image.width
-    image.draft(None, (2 * max(size), 2 * max(size)))
-    digest = as_number(content)
-    return Decoded(resize(_upright_and_opaque(image), size), original, digest, patient, extent)
+    if size:
+        image.draft(None, (2 * max(size), 2 * max(size)))
+    image = _upright_and_opaque(image)
+    pixels = resize(image, size or (image.height, image.width))
+    return Decoded(pixels, original, as_number(content), patient, extent)
 
 
 def resize(image: Image.Image, size: Size) -> NDArray[np.uint8]:

@@ -31,8 +31,8 @@ def read_tables(path: Path, *tests: RowTest) -> list[Table]:
     try:
         if path.suffix.lower() == ".xlsx":
             return _workbook(path)
-        text = _text(path)
-        return [_json_lines(text) if path.suffix.lower() == ".jsonl" else _table(text, tests)]
+        text, _ = read_text(path)
+        return [_json_lines(text) if path.suffix.lower() == ".jsonl" else as_table(text, tests)]
     except (TwopflError, MemoryError):
         raise
     except Exception as error:  # A damaged workbook can make openpyxl raise anything.
@@ -50,20 +50,21 @@ def as_csv(
     """Escapes names that a spreadsheet would convert, and adds a BOM for Excel if not ASCII."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow([_escaped(cell, "'") for cell in header])
+    writer.writerow([escaped(cell, "'") for cell in header])
     for file, *cells in rows:
         # ./ keeps a path valid. For other text, spreadsheets understand a leading apostrophe.
         writer.writerow(
             [
-                _escaped(file, "./" if first_is_file else "'"),
-                *(_escaped(cell, "'") for cell in cells),
+                escaped(file, "./" if first_is_file else "'"),
+                *(escaped(cell, "'") for cell in cells),
             ]
         )
     content = text.getvalue()
     return content.encode("ascii" if content.isascii() else "utf-8-sig", "surrogateescape")
 
 
-def _escaped(cell: str, prefix: str) -> str:
+def escaped(cell: str, prefix: str) -> str:
+    """With `prefix`, if a spreadsheet would otherwise not keep it as text."""
     return prefix + cell if _NOT_TEXT.match(cell) else cell
 
 
@@ -92,7 +93,8 @@ def _workbook(path: Path) -> list[Table]:
     ]
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> tuple[str, str]:
+    """The text, and its encoding."""
     from charset_normalizer import from_bytes
 
     _check_size(path.stat().st_size)
@@ -103,7 +105,7 @@ def _text(path: Path) -> str:
     # Almost any bytes decode as Windows-1252. Three accented letters in a row suggest it is wrong.
     if found is None or (found.encoding == "cp1252" and re.search(r"[\xc0-\xff]{3}", str(found))):
         raise TwopflError("is in an unknown encoding. Save it as CSV UTF-8.")
-    return str(found)
+    return str(found), "utf_8_sig" if found.bom and found.encoding == "utf_8" else found.encoding
 
 
 def _json_lines(text: str) -> Table:
@@ -118,7 +120,7 @@ def _json_lines(text: str) -> Table:
     return [header, *([cell(record.get(key)) for key in header] for record in records)]
 
 
-def _table(text: str, tests: Sequence[RowTest]) -> Table:
+def find_separator(text: str, tests: Sequence[RowTest]) -> str | None:
     head = text[:100_000].replace('"', "").splitlines()[: 2 * HEADER_ROWS]
 
     def lines_with(test: RowTest, separator: str | None) -> int:
@@ -127,10 +129,14 @@ def _table(text: str, tests: Sequence[RowTest]) -> Table:
     # A title, or a comma in a name, misleads csv.Sniffer.
     for test in tests:
         if lines_with(test, separator := max(",;\t|", key=partial(lines_with, test))):
-            break
-    else:
-        if any(lines_with(test, None) > len(head) / 3 for test in tests):
-            raise TwopflError("has spaces as its separator. Save it with commas or tabs.")
+            return separator
+    if any(lines_with(test, None) > len(head) / 3 for test in tests):
+        raise TwopflError("has spaces as its separator. Save it with commas or tabs.")
+    return None
+
+
+def as_table(text: str, tests: Sequence[RowTest]) -> Table:
+    if not (separator := find_separator(text, tests)):
         return [
             [cell.strip('" ') for cell in re.split("[,;\t|]", row)] for row in text.splitlines()
         ]

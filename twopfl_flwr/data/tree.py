@@ -19,7 +19,8 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_NO_LABEL = {"unlabelled", "unlabeled", "nolabel", "nolabels"}
+CANNOT_TELL = "cannot tell"  # An answer in a label-next list that gives no label.
+_NO_LABEL = {"unlabelled", "unlabeled", "nolabel", "nolabels", "cannottell"}
 # Words that say nothing about the class, as in test_set or a folder called images.
 _FILLER = {"set", "data", "dataset", "images", "img", "imgs", "dicom"}
 _PATIENT = re.compile(r"(patient|subject|participant|case)(id)?\d|(pat|pt|sub)\d\d|p\d{3}")

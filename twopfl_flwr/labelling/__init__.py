@@ -1,0 +1,1 @@
+"""`twopfl label`: a page on this machine that fills in a label-next list."""
