@@ -307,3 +307,13 @@ def test_a_list_is_labelled_by_keys_in_a_browser(site, page):
     expect(page.locator("#alert")).to_contain_text("has stopped")
     assert labels_read(site) == {FILES[0]: MARKUP, FILES[1]: "kind 5", FILES[3]: "=cmd"}
     assert (page.locator("img").count(), errors) == (1, [])
+
+    # Grades are their own keys, and a typing error is asked about again.
+    (site / OFFERED).write_text("0\n1\n2")
+    (site / "label-next.csv").write_text("file,label\na.png,11\nc.png,\n")
+    with command(site) as url:
+        page.goto(url)
+        expect(page.locator("#stray")).to_contain_text("11")
+        expect(page.locator("#stage img")).to_be_visible()
+        press("0", "c.png")
+    assert labels_read(site) == {"a.png": "0"}

@@ -50,7 +50,14 @@ class ListFile:
             if stamp(status) != self._stamp:
                 raise TwopflError("is being saved by another program. Answer again.")
         target, mode = self.path.resolve(), stat.S_IMODE(status.st_mode)
-        write_whole(target, content, mode)
+        try:
+            write_whole(target, content, mode)
+        except TwopflError as error:
+            if isinstance(error.__cause__, PermissionError):  # On Windows, Excel locks its files.
+                raise TwopflError(
+                    f"{self.path} may not be changed. Close any spreadsheet that has it open."
+                ) from error
+            raise
         with suppress(OSError):  # Windows and network drives allow neither.
             target.chmod(mode)  # The umask may have shut out a colleague.
             _sync(target.parent)

@@ -44,4 +44,5 @@ def _listen(port: int) -> socket.socket:
 
 def _tally(worklist: Worklist) -> str:
     labels = worklist.labels().values()
-    return f"{worklist.path}: {sum(map(bool, labels)):,} of {len(labels):,} images are answered."
+    answered = sum(label in worklist.choices for label in labels)
+    return f"{worklist.path}: {answered:,} of {len(labels):,} images are answered."

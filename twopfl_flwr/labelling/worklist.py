@@ -38,6 +38,7 @@ class Worklist:
         entries = self._list.read()
         self._check_usable(entries)
         self.classes = self._classes(entries)
+        self.choices = {*self.classes, CANNOT_TELL}
         self._spellings = {canonical(name): name for name in self.classes}
         # A second label that differed would stop the next run, so these are not asked about.
         labelled = {file for file, label in zip(files, self.site.labels, strict=True) if label}
@@ -66,7 +67,7 @@ class Worklist:
         """Replace the answer `was`, and no other, so that nobody overwrites one unseen."""
         with self._current() as entries:
             entry = self._listed(entries, file)
-            if label not in (*self.classes, CANNOT_TELL, ""):
+            if label and label not in self.choices:
                 raise TwopflError(f"{label!r} is not one of the classes. Choose one of them.")
             if label and entry.problem:
                 raise TwopflError(entry.problem)

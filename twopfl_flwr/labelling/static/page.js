@@ -24,7 +24,8 @@ let version = 0; // Counts saves, so that a refresh that one overtook is dropped
 
 const files = () => [...labels.keys()];
 const index = () => (current === null ? labels.size : files().indexOf(current));
-const unanswered = (from = 0) => files().slice(from).filter((file) => !labels.get(file));
+// A label that is no class would stop the next run, so its image is asked about again.
+const unanswered = (from = 0) => files().slice(from).filter((file) => !choices.has(labels.get(file)));
 
 function say(id, text) {
   $(id).textContent = text;
@@ -33,7 +34,7 @@ function say(id, text) {
 
 function render() {
   const label = labels.get(current);
-  const answers = [...labels.values()].filter(Boolean);
+  const answers = [...labels.values()].filter((answer) => choices.has(answer));
   $("progress").max = $("position").max = labels.size;
   $("progress").value = answers.length;
   $("tally").textContent = `${answers.length} of ${labels.size} answered`;
@@ -207,8 +208,10 @@ async function start() {
   state = await getState();
   labels = new Map(state.rows);
   document.title = $("title").textContent = state.title;
-  state.classes.forEach((name, at) => addChoice($("classes"), name, CLASS_KEYS[at]));
-  addChoice($("unsure"), state.cannotTell, "0");
+  // Grades such as 0 to 4 are their own keys, as 1 for grade 0 would invite mistakes.
+  const classKeys = state.classes.every((name) => /^\d$/.test(name)) ? state.classes : CLASS_KEYS;
+  state.classes.forEach((name, at) => addChoice($("classes"), name, classKeys[at]));
+  addChoice($("unsure"), state.cannotTell, keys.has("0") ? "x" : "0");
   addCommand("back", () => move(files()[index() - 1]), "ArrowLeft");
   addCommand("skip", () => move(files()[index() + 1]), "ArrowRight");
   addCommand("resume", () => move(unanswered()[0]), "Home");
