@@ -7,9 +7,11 @@ import shutil
 import signal
 import ssl
 import subprocess
+from contextlib import closing, contextmanager
 from http.client import HTTPSConnection
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -18,19 +20,28 @@ from benchmarks.offline import BIN, ROOT
 from tests.conftest import BRIEF, Finished
 from tests.folders import three_sites, tiny_backbone
 from twopfl_flwr.data import cache
+from twopfl_flwr.deploy.code import installed
+from twopfl_flwr.deploy.identity import Identity
+from twopfl_flwr.flower_internals import ControlClient, RuntimeClient
 from twopfl_flwr.host import free_port
+from twopfl_flwr.privacy.audit import AuditLog
 
 SITES = ("east", "north", "south")
 JOB = [*BRIEF, "dataset=sites", "dataset.classes=[dark,light,mid]", "dataset.size=8"]
 DEPLOYED = [TWOPFL, "run", *JOB, "engine=deployment"]
 ENDLESS = ["recipe.min_steps=9999999", "recipe.max_steps=9999999"]
-# Each is a sitecustomize.py. This one cuts short a SuperNode's 3 s between polls, and its back-off.
+# Each is a sitecustomize.py. This one cuts short a SuperNode's 3 s between polls, its back-off,
+# and the minute for which the server takes a dead node for alive.
 SHORT_SLEEPS = """
 import sys, time
 
 if any(word.endswith("flower-supernode") for word in sys.orig_argv):
     sleep = time.sleep
     time.sleep = lambda seconds: sleep(min(seconds, 0.4))
+    from flwr.supercore import heartbeat
+    from flwr.supernode import fleet_http_connection as connection
+
+    heartbeat.HEARTBEAT_DEFAULT_INTERVAL = connection.HEARTBEAT_DEFAULT_INTERVAL = 10
 """
 # This one sets the two clocks that a site reads a minute fast.
 FAST_CLOCK = """
@@ -41,6 +52,13 @@ true_time = time.time
 time.time = lambda: true_time() + 60
 clock = types.SimpleNamespace(now=lambda tz: datetime.datetime.fromtimestamp(time.time(), tz))
 date.datetime = types.SimpleNamespace(**vars(datetime) | {"datetime": clock})
+"""
+# Added to the coordinator's twopfl and to its custom method. It shows which sites import them.
+TELLTALE = """
+import pathlib, sys
+
+if "twopfl_flwr.deploy.executor" in sys.orig_argv:
+    pathlib.Path(sys.argv[2], f"imported-{__name__}").touch()
 """
 pytestmark = pytest.mark.needs("nginx")
 
@@ -58,6 +76,19 @@ def start_server(here):
 def start_site(here, name):
     options = ["--data", f"data/{name}", "--device", "cpu", "--threads", "1"]
     here.start(name, TWOPFL, "deploy", "site", name, *options)
+
+
+def deploy(here, words, **options):
+    return here.run(TWOPFL, "deploy", *words.split(), **options)
+
+
+@contextmanager
+def policy(here, name, text):
+    (path := here.folder / name / "policy.toml").write_text(text)
+    try:
+        yield
+    finally:
+        path.unlink()
 
 
 def workers(here, name):
@@ -83,8 +114,9 @@ def have_ended(processes):
 
 @pytest.fixture(scope="module")
 def here(tmp_path_factory):
-    """North makes its own key. The others are sent theirs."""
+    """The folders are the first release's, so the server and the sites must migrate them."""
     folder = tmp_path_factory.mktemp("deployment")
+    shutil.copytree(ROOT / "tests/format_1_deployment", folder, dirs_exist_ok=True)
     three_sites(folder / "data")
     with hosts(folder) as here:
         here.port = free_port()
@@ -94,17 +126,8 @@ def here(tmp_path_factory):
             ["http_proxy", "https_proxy"], f"http://127.0.0.1:{free_port()}"
         )
         here.environment |= {"no_proxy": "", "NO_PROXY": ""}
-        for words in (
-            f"init federation --address localhost:{here.port} --sites east south",
-            "key north",
-            "add federation north --key north/site.pub",
-        ):
-            done = here.run(TWOPFL, "deploy", *words.split())
-            assert done.returncode == 0, done.stdout
-        for name in SITES:
-            shutil.copytree(
-                folder / "federation/invitations" / name, folder / name, dirs_exist_ok=True
-            )
+        for path in folder.rglob("s*.json"):
+            path.write_text(path.read_text().replace("8443", str(here.port)))
         start_server(here)
         for name in SITES:
             start_site(here, name)
@@ -136,6 +159,64 @@ def test_a_killed_server_resumes_to_the_model_of_a_simulation(here, run):
         (kept,) = (here.folder / name).glob("runs/*/model.safetensors")
         assert kept.read_bytes() == deployed.model
         assert kept.with_name("suggested-labels.csv").exists() == (name != "north")
+
+
+def test_the_first_releases_folders_were_migrated(here):
+    east, north = (Identity.load(here.folder / name) for name in ("east", "north"))
+    assert east.verify("north", north.certificate, "test", b"", north.sign("test", b""))
+    assert Identity.load(here.folder / "federation/invitations/east") == east
+
+
+def test_each_sites_log_accounts_for_what_the_server_received(here):
+    for name in SITES:
+        audit = deploy(here, f"audit {name} --against whole/replies.jsonl")
+        assert audit.returncode == 0, audit.stdout
+        assert re.search(f"All \\d+ replies that the server received from {name}", audit.stdout)
+        assert audit.stdout.count(f"Code: {installed().hash}") == 2  # Begun, and resumed.
+        assert "weights/flat: in" in audit.stdout
+
+
+def test_a_preview_names_every_field_that_was_sent(here):
+    preview = deploy(here, f"preview south --data data/south --device cpu {' '.join(JOB)}")
+    assert preview.returncode == 0, preview.stdout
+    entries = AuditLog(here.folder / "south/audit.jsonl").entries()
+    fields = {field for entry in entries for field in entry.get("fields", ())}
+    sent = {field.removeprefix("statistics/").removesuffix(" at") for field in fields}
+    assert {"class_sums", "weight", "confusion"} < sent
+    named = set(re.findall(r"(?m)^  (\w+): ", preview.stdout))
+    assert sent - named == {"body/json", "weights/flat"}
+    assert {"labels_by_class", "weights"} < named
+
+
+def test_other_code_is_not_imported_until_a_site_approves_it(here, tmp_path):
+    for name, content in installed().files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_bytes(content)
+    (tmp_path / "twopfl_flwr/__init__.py").write_text(TELLTALE)
+    (tmp_path / "own.py").write_text(
+        f"{TELLTALE}from twopfl_flwr.methods import Supervised\nclass Own(Supervised): ..."
+    )
+    words = "out=altered rounds=[1,0,0] grace=0 quorum=1 dataset.adapt=false"
+    words += " method=custom method.target=own.Own"
+    with policy(here, "east", "approve_every_job = true"):
+        job = here.start("job", *DEPLOYED, *words.split(), inside=["env", f"PYTHONPATH={tmp_path}"])
+        for line in ("north has yet to approve own.Own", "south has yet", "east has yet"):
+            here.await_line("job", line)
+        assert not [*here.folder.glob("*/imported-*"), *here.folder.glob("[ens]*/**/*.py")]
+        (key,) = re.findall(r"north has yet .* (\w+)\n", here.log("job"))
+        here.await_line("north", f"Its hash is {key}")
+        assert f'{key}: method="own.Own"' in deploy(here, "approve north").stdout
+        assert "+class Own" in (here.folder / f"north/waiting/{key}.diff").read_text()
+        assert deploy(here, f"approve north {key}").returncode == 0
+        assert job.wait(180) == 0, here.log("job")
+    assert {str(path.relative_to(here.folder)) for path in here.folder.glob("*/imported-*")} == {
+        "north/imported-twopfl_flwr",
+        "north/imported-own",
+    }
+    assert Finished(here.folder / "altered").result.missing == ["east", "south"]
+    assert "east is missing: it refuses by rule approve_every_job" in here.log("job")
+    audit = deploy(here, "audit south --against altered/replies.jsonl")
+    assert (audit.returncode, "refused by rule approve_code" in audit.stdout) == (0, True)
 
 
 def test_sites_get_the_backbone_once_and_train_the_model_of_a_simulation(here, run):
@@ -190,8 +271,12 @@ def test_a_killed_worker_is_explained_and_deploy_stop_ends_the_others(here):
     wait_until(lambda: not workers(here, "south"))
 
 
-def test_ctrl_c_stops_the_job_on_the_server_and_at_the_sites(here):
-    job = start_endless_round(here, "interrupted")
+def test_a_time_limit_stops_one_site_and_ctrl_c_the_rest(here):
+    with policy(here, "north", "max_hours = 0.002"):
+        job = start_endless_round(here, "interrupted")
+        here.await_line("north", "Refused by rule max_hours")
+        here.await_line("job", "north is missing: it refuses by rule max_hours")
+    assert workers(here, "south")
     job.send_signal(signal.SIGINT)
     assert job.wait(60) == 130
     assert "resume=true" in here.log("job")
@@ -199,12 +284,19 @@ def test_ctrl_c_stops_the_job_on_the_server_and_at_the_sites(here):
     wait_until(lambda: not any(workers(here, name) for name in SITES))
 
 
-def test_a_site_with_a_wrong_clock_is_told_so(here, tmp_path):
+def test_a_new_site_is_checked_and_a_wrong_clock_is_explained(here, tmp_path):
     fast = ["env", f"PYTHONPATH={python_path(tmp_path, FAST_CLOCK)}"]
-    site = [TWOPFL, "deploy", "site", "federation/invitations/west", "--data", "data/east"]
-    here.run(TWOPFL, "deploy", "add", "federation", "west")
-    refused = here.run(*site, "--device", "cpu", inside=fast)
-    here.run(TWOPFL, "deploy", "revoke", "federation", "west")
+    deploy(here, "key west")
+    deploy(here, "add federation west --key west/site.pub")
+    invitation = here.folder / "federation/invitations/west"
+    assert not (invitation / "site.key").exists()
+    shutil.copytree(invitation, here.folder / "west", dirs_exist_ok=True)
+    ready = deploy(here, "check west --data data/south --device cpu")
+    unready = deploy(here, "check west --data data/south --classes dark a", inside=fast)
+    refused = deploy(here, "site west --data data/east --device cpu", inside=fast)
+    deploy(here, "revoke federation west")
+    assert (ready.returncode, ready.stdout.count(" ok ")) == (0, 8), ready.stdout
+    assert (unready.returncode, "Put right its clock, data," in unready.stdout) == (1, True)
     assert refused.returncode == 1
     assert re.search(r"whose clock is about \d\d s ahead of the server's", refused.stdout)
     assert "Not let in yet" not in refused.stdout
@@ -234,13 +326,36 @@ def test_only_the_nodes_calls_get_through(here, path):
     assert status("/v1/fleet/pull-messages") == (401, False)
 
 
+def test_loopback_ports_serve_only_who_can_read_the_secret(here, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    executor = here.descendants("north", "deploy.executor")[0]
+    port, authority = (here.folder / "federation" / name for name in ("state/port", "ca.crt"))
+    server, node = f"127.0.0.1:{port.read_text()}", executor.cmdline()[-2]
+    with (
+        closing(ControlClient(server, authority.read_bytes(), b"guess")) as control,
+        pytest.raises(httpx.HTTPStatusError, match="401"),
+    ):
+        control.start_run(b"", {}, None)
+    with (
+        closing(RuntimeClient(node, secret=b"guess")) as runtime,
+        pytest.raises(httpx.HTTPStatusError, match="401"),
+    ):
+        runtime.acquire_token()
+    taken = httpx.post(
+        f"https://{server}/v1/runtime/acquire-task",
+        headers={"Content-Type": "application/protobuf"},
+        verify=ssl.create_default_context(cafile=authority),
+    )
+    assert taken.status_code == 401
+
+
 def test_secrets_are_their_owners(here):
-    keys = list(here.folder.rglob("*.key"))
-    assert len(keys) == 8
-    assert not (here.folder / "federation/invitations/north/site.key").exists()
-    assert {(key.stat().st_mode & 0o777, key.parent.stat().st_mode & 0o777) for key in keys} == {
-        (0o600, 0o700)
-    }
+    for name in ("federation", *SITES):
+        folder = here.folder / name
+        keys = [*folder.glob("*.key"), folder / "state/loopback.key"]
+        assert len(keys) == (4 if name == "federation" else 2)
+        assert {key.stat().st_mode & 0o777 for key in keys} == {0o600}
+        assert folder.stat().st_mode & 0o777 == 0o700
 
 
 @pytest.mark.needs("git")
@@ -280,14 +395,14 @@ def test_a_killed_superlink_takes_the_server_and_its_job_with_it(here):
     job = here.start("job", *DEPLOYED, "out=orphan")
     here.await_line("job", "Waiting for")
     started = here.descendants("server")
-    here.descendants("server", "flower-superlink")[0].kill()
+    here.descendants("server", "deploy.superlink")[0].kill()
     assert (here.processes["server"].wait(60), job.wait(60)) == (1, 1)
     assert "SuperLink was killed" in here.log("server")
     wait_until(lambda: have_ended(started))
 
 
 @pytest.mark.needs("ip", "unshare")
-def test_a_site_cannot_submit_a_run_from_its_namespace(tmp_path):
+def test_only_the_coordinator_can_submit_a_run(tmp_path):
     if subprocess.run(["unshare", "--net", "true"]).returncode:
         pytest.skip("needs the right to make network namespaces")
     with namespaces(["server", "site"]) as spaces, hosts(tmp_path) as here:
@@ -309,12 +424,13 @@ def test_a_site_cannot_submit_a_run_from_its_namespace(tmp_path):
             )
         )
 
-        def submitted(connection, inside):
-            words = [BIN / "flwr", "run", ROOT, connection, "--format", "json"]
+        def submitted(connection, inside, *variables):
+            words = ["env", *variables, BIN / "flwr", "run", ROOT, connection, "--format", "json"]
             return json.loads(here.run(*words, inside=inside).stdout)["success"]
 
         assert not submitted("proxy", at_site)
         assert not submitted("direct", at_site)
-        assert submitted("local", at_server)
+        assert not submitted("local", at_server)
+        assert submitted("twopfl", at_server, "FLWR_HOME=federation/state/flower")
         here.stop("server")
         wait_until(lambda: here.run(TWOPFL, "deploy", "status", "federation").returncode)

@@ -28,8 +28,9 @@ CONNECT = "server_address insecure root_certificates interceptors"
 # The leading parameters. Any later ones must have defaults.
 SIGNATURES = {
     "cli.build:build_fab_from_files": "files",
-    "cli.install:install_from_fab": "fab_file install_dir skip_prompt",
-    "clientapp.utils:get_load_client_app_fn": "default_app_ref app_path multi_app",
+    "superlink.cli.flower_superlink:_parse_superlink_lifespan_config": "",
+    "superlink.cli.flower_superlink:_run_superlink_http_api": "lifespan_config",
+    "supercore.interceptors:SuperExecAuthHttpInterceptor": "master_secret protected_methods",
     "supercore.control:ControlHttpClient.from_server_address": CONNECT,
     "supercore.heartbeat:HeartbeatSender": "heartbeat_fn",
     "supercore.heartbeat:make_task_heartbeat_fn_http": "client",
@@ -74,10 +75,13 @@ MEMBERS = {
     "supercore.control:ControlHttpClient": (
         "ListNodes RegisterNode UnregisterNode StartRun StreamLogs ListRuns StopRun close"
     ),
-    "supercore.fab:Fab": "hash_str content",
+    "supercore.fab:Fab": "content",
     "supercore.heartbeat:HeartbeatSender": "start stop is_running",
-    "supercore.run:Run": "run_id fab_id fab_version",
+    "supercore.run:Run": "run_id",
     "supercore.runtime:RuntimeHttpClient": "AcquireTask close",
+    "superlink.auth_plugin:NoOpControlAuthnPlugin": "validate_tokens_in_metadata",
+    "superlink.cli.flower_superlink:": "_get_superexec_command",
+    "superlink.config_loader:SuperLinkLifespanConfig": "authn_plugin superexec_auth_secret",
     "supernode.fleet_http_client:FleetHttpClient": "GetRun",
 }
 

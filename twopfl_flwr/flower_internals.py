@@ -4,14 +4,17 @@ tests/test_flower_internals.py checks these against the installed release. Flowe
 and some commands need only the log patterns, so each function imports what it uses.
 """
 
+import base64
 import hashlib
+import hmac
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from ssl import SSLContext
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
@@ -78,6 +81,8 @@ def set_message_id(message: "Message", message_id: str) -> None:
 
 # The SuperLink's control API, which the `flwr` command uses.
 
+SECRET_FLAG = "--superexec-auth-secret-file"  # Without that secret, no task is handed out.
+
 
 class Node(NamedTuple):
     id: int
@@ -97,14 +102,55 @@ def build_bundle(files: dict[str, bytes | Path]) -> bytes:
     return build_fab_from_files(files)[0]
 
 
+def run_superlink(secret: Path) -> None:
+    """`flower-superlink`, which refuses to start, list or hand out a run without the secret.
+
+    Flower has both checks, but its command line offers neither with its own executor.
+    """
+    from flwr.common.constant import ACCESS_TOKEN_KEY
+    from flwr.superlink.auth_plugin import NoOpControlAuthnPlugin
+
+    program: Any = import_module("flwr.superlink.cli.flower_superlink")
+    expected, executor = secret.read_bytes(), program._get_superexec_command
+
+    class SecretRequired(NoOpControlAuthnPlugin):
+        def validate_tokens_in_metadata(self, metadata: Any) -> Any:
+            if hmac.compare_digest(dict(metadata).get(ACCESS_TOKEN_KEY, "").encode(), expected):
+                return super().validate_tokens_in_metadata(metadata)
+            return False, None
+
+    program._get_superexec_command = lambda **given: [*executor(**given), SECRET_FLAG, str(secret)]
+    config = program._parse_superlink_lifespan_config()
+    program._run_superlink_http_api(
+        replace(config, authn_plugin=SecretRequired(), superexec_auth_secret=expected)
+    )
+
+
+def cli_credentials(address: str, secret: bytes) -> dict[str, str]:
+    """The credentials.yaml with which the `flwr` command sends this secret."""
+    entries = {"authn-type": b"oidc", "oidc-access-token": secret, "oidc-refresh-token": b"none"}
+    return {
+        f"flower.account-auth.{address}.{key}": base64.b64encode(value).decode()
+        for key, value in entries.items()
+    }
+
+
+class _Bearer(NamedTuple):
+    secret: bytes
+
+    def intercept(self, context: Any, call_next: Any) -> Any:
+        context.request.headers["Authorization"] = f"Bearer {self.secret.decode()}"
+        return call_next(context)
+
+
 class ControlClient:
     """Its calls raise httpx's errors. Without a `certificate`, it does not use TLS."""
 
-    def __init__(self, address: str, certificate: bytes | None) -> None:
+    def __init__(self, address: str, certificate: bytes | None, secret: bytes) -> None:
         from flwr.supercore.control import ControlHttpClient
 
         self._client = ControlHttpClient.from_server_address(
-            address, certificate is None, certificate, []
+            address, certificate is None, certificate, [_Bearer(secret)]
         )
 
     def close(self) -> None:
@@ -220,7 +266,7 @@ def refuses_run(
 
 
 class ClientTask(NamedTuple):
-    """One message for a ClientApp, with the bundle that holds the app."""
+    """One message for a ClientApp, with its job's bundle."""
 
     message: "Message"
     context: "Context"
@@ -229,14 +275,22 @@ class ClientTask(NamedTuple):
 
 
 class RuntimeClient:
-    """Without a `token` it can only acquire one. With one, it serves that token's task."""
+    """With the node's `secret` it acquires tokens. With a `token`, it serves that one's task."""
 
-    def __init__(self, address: str, token: str | None = None) -> None:
-        from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+    def __init__(self, address: str, *, secret: bytes = b"", token: str = "") -> None:
+        from flwr.supercore.interceptors import (
+            RuntimeTokenHttpInterceptor,
+            SuperExecAuthHttpInterceptor,
+        )
         from flwr.supercore.runtime import RuntimeHttpClient
 
-        credentials = [RuntimeTokenHttpInterceptor(token)] if token else []
-        self._client = RuntimeHttpClient.from_server_address(address, True, None, credentials)
+        acquire = ["/flwr.proto.Runtime/AcquireTask"]
+        proof = (
+            RuntimeTokenHttpInterceptor(token)
+            if token
+            else SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=acquire)
+        )
+        self._client = RuntimeHttpClient.from_server_address(address, True, None, [proof])
 
     def close(self) -> None:
         self._client.close()
@@ -273,17 +327,6 @@ class RuntimeClient:
         finally:
             if sender.is_running:
                 sender.stop()
-
-
-def run_client_app(task: ClientTask) -> "Message":
-    """Install the task's bundle, and call its ClientApp. That may change `task.context`."""
-    from flwr.cli.install import install_from_fab
-    from flwr.clientapp.utils import get_load_client_app_fn
-
-    install_from_fab(task.bundle.content, skip_prompt=True)
-    load = get_load_client_app_fn(default_app_ref="", app_path=None, multi_app=True)
-    app = load(task.run.fab_id, task.run.fab_version, task.bundle.hash_str)
-    return app(task.message, task.context)
 
 
 def serialise_reply(reply: "Message", context: "Context") -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 CONFIG = "config.yaml"
 ROUNDS = "rounds.jsonl"
+REPLIES = "replies.jsonl"  # What a deployment's server received.
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
 RESULT = "result.json"

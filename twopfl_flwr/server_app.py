@@ -31,11 +31,12 @@ def main(grid: Grid, context: Context) -> None:
         run_job(grid, settings)
         return
 
+    from twopfl_flwr.deploy.signing_grid import SigningGrid
     from twopfl_flwr.deploy.watchdog import watchdog
 
     folder = ServerFolder(Path(home))
     with watchdog(folder, context.run_id):
-        run_job(grid, settings, folder.nodes)
+        run_job(SigningGrid(grid, folder, settings), settings, folder.nodes)
 
 
 def _from_overrides(overrides: str, home: str | None) -> Settings:

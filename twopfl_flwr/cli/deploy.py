@@ -35,20 +35,37 @@ def add_commands(add: AddParser) -> None:
     action("stop", _SERVER, "coordinator: stop the jobs that are running")
     action("key", _SITE, "site: make its own key, so that no private key travels")
 
+    check = action("check", _SITE, "site: check its connection, version, data, disk and device")
+    check.add_argument("--classes", nargs="+", metavar="NAME", help="the coordinator's classes")
+    check.add_argument("--size", type=positive, help="the coordinator's dataset.size")
     site = action("site", _SITE, "site: take part")
-    site.add_argument("--data", type=path, required=True, help="a folder of images, or an .npz")
-    site.add_argument(
+    preview = action("preview", _SITE, "site: show what a job would send")
+    preview.add_argument("--job", metavar="HASH", help="one that is waiting for approval")
+    preview.add_argument("settings", nargs="*", metavar="key=value", help="as for `twopfl run`")
+    for parser in (check, site, preview):
+        _add_site_options(parser)
+    for parser in (server, site):
+        parser.add_argument("--print", action="store_true", help="print the commands instead")
+
+    approve = action("approve", _SITE, "site: list the jobs that wait for it, or approve one")
+    approve.add_argument("hash", nargs="?")
+    approve.add_argument("--withdraw", action="store_true", help="take that approval back")
+    audit = action("audit", _SITE, "site: sum up what has left it")
+    audit.add_argument("--against", type=path, metavar="FILE", help="a run's replies.jsonl")
+
+    action("status", "either's folder", "show who is online; fails if this server or site is not")
+
+
+def _add_site_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", type=path, required=True, help="a folder of images, or an .npz")
+    parser.add_argument(
         "--partition",
         type=_partition,
         metavar="I/N",
         help="serve part I of N, from 0, of a public data set that --data holds or will hold",
     )
-    site.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
-    site.add_argument("--threads", type=positive, help="CPU threads; by default, one a core")
-    for parser in (server, site):
-        parser.add_argument("--print", action="store_true", help="print the commands instead")
-
-    action("status", "either's folder", "show who is online; fails if this server or site is not")
+    parser.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--threads", type=positive, help="CPU threads; by default, one a core")
 
 
 def _deploy(arguments: Namespace) -> None:

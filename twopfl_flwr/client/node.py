@@ -1,6 +1,7 @@
 """What a node is, by its own config. The server has no say in any of it."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,11 +25,14 @@ class Node:
 
     @classmethod
     def of(cls, context: Context) -> "Node":
-        config = {key: str(value) for key, value in context.node_config.items()}
+        return cls.from_config(context.node_config, is_deployed(context))
+
+    @classmethod
+    def from_config(cls, node_config: Mapping[str, object], deployed: bool) -> "Node":
+        config = {key: str(value) for key, value in node_config.items()}
         partition = None
         if "partition-id" in config:
             partition = int(config["partition-id"]), int(config["num-partitions"])
-        deployed = is_deployed(context)
         results = Path(config.get("results", "~/twopfl-runs")).expanduser()
         folder = Path(config.get("folder", results)) if deployed else None
         return cls(

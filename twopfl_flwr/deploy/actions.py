@@ -1,17 +1,28 @@
 """What each `twopfl deploy` command does."""
 
 import logging
+import os
 import shlex
 from argparse import Namespace
 from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.deploy import audit_summary
+from twopfl_flwr.deploy.approvals import Approvals
 from twopfl_flwr.deploy.control import Unreachable
 from twopfl_flwr.deploy.fleet import unreachable
 from twopfl_flwr.deploy.folders import Address, ServerFolder, SiteFolder
 from twopfl_flwr.deploy.processes import is_running, locked
 from twopfl_flwr.deploy.server import commands, reach, register, serve
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import cores, free_port, require_posix
+from twopfl_flwr.privacy.audit import AuditLog
+from twopfl_flwr.privacy.policy import Policy
+
+if TYPE_CHECKING:
+    from twopfl_flwr.deploy.site import SiteOptions
 
 log = logging.getLogger(__name__)
 
@@ -77,22 +88,74 @@ def server(arguments: Namespace) -> None:
 def site(arguments: Namespace) -> None:
     require_posix("A site")
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import SiteOptions, node_commands, run_site, try_device
+    from twopfl_flwr.deploy.site import node_commands, run_site, try_device
 
-    folder = SiteFolder(arguments.folder)
-    folder.invitation()
-    options = SiteOptions(
-        arguments.data, arguments.partition, arguments.device, arguments.threads or cores()
-    )
+    folder, options = _site(arguments)
+    Policy.read(folder.path)
     if arguments.print:
         print(*node_commands(folder, options), sep="\n")
         return
     # Checked at start-up, while someone is there to fix the machine or the data.
     if options.device != "cpu":
-        try_device(options.device)
+        log.info("This site trains on %s", try_device(options.device))
     if not options.partition:
         log.info("%s", overview(options.data))
     run_site(folder, options)
+
+
+def check(arguments: Namespace) -> None:
+    from twopfl_flwr.deploy.readiness import findings
+
+    failed = []
+    for finding in findings(*_site(arguments), arguments.classes, arguments.size):
+        log.info("%-14s%-9s%s", *finding)
+        failed += [finding.subject] * (finding.verdict == "FAILED")
+    if failed:
+        raise TwopflError(f"This site is not ready. Put right its {listing(failed)}, as above.")
+    log.info("This site is ready")
+
+
+def preview(arguments: Namespace) -> None:
+    folder, options = _site(arguments)
+    if arguments.job and arguments.settings:
+        raise TwopflError("Give --job or settings, not both.")
+    if arguments.job:
+        settings = Approvals(folder).own_settings(arguments.job)
+    else:
+        settings = compose(["dataset=sites", "engine=deployment", *arguments.settings])
+
+    from twopfl_flwr.client.node import Node
+    from twopfl_flwr.deploy.preview import describe
+
+    # Without a folder, so that nothing is spent or kept there.
+    node = Node.from_config(options.node_config(folder), deployed=True)
+    node = replace(node, folder=None, policy=Policy.read(folder.path))
+    log.info("%s", "\n".join(describe(settings, node)))
+
+
+def approve(arguments: Namespace) -> None:
+    folder = SiteFolder(arguments.folder)
+    folder.invitation()
+    approvals = Approvals(folder)
+    if arguments.withdraw:
+        approvals.withdraw(arguments.hash or "")
+        log.info("Withdrawn, from the job's next message")
+    elif arguments.hash:
+        approvals.approve(arguments.hash)
+        log.info("Approved. A job that is waiting goes on by itself")
+    else:
+        for key in (waiting := approvals.waiting()):
+            log.info("%s", "\n  ".join(approvals.describe(key)))
+        log.info("To approve one, add its hash to this command" if waiting else "Nothing waits")
+
+
+def audit(arguments: Namespace) -> None:
+    folder = SiteFolder(arguments.folder)
+    name, own = folder.invitation().name, AuditLog(folder.audit)
+    audit_summary.check_chain(own)
+    log.info("%s", "\n".join(audit_summary.summarise(own)))
+    if arguments.against:
+        log.info("%s", audit_summary.reconcile(own, AuditLog(arguments.against), name))
 
 
 def status(arguments: Namespace) -> None:
@@ -106,6 +169,8 @@ def status(arguments: Namespace) -> None:
         if not own.connected.exists():
             raise TwopflError(f"{name} is running, but the server has not let it in.")
         log.info("%s is connected", name)
+        if waiting := Approvals(own).waiting():
+            log.info("%d jobs await `twopfl deploy approve`", len(waiting))
         return
 
     folder = ServerFolder(arguments.folder)
@@ -122,6 +187,17 @@ def stop(arguments: Namespace) -> None:
         for run in (runs := control.unfinished()):
             control.stop(run)
     log.info("Stopped %d jobs. Each can be resumed", len(runs))
+
+
+def _site(arguments: Namespace) -> tuple[SiteFolder, "SiteOptions"]:
+    from twopfl_flwr.data.cache import CACHE_VARIABLE
+    from twopfl_flwr.deploy.site import SiteOptions
+
+    folder = SiteFolder(arguments.folder)
+    folder.invitation()
+    os.environ[CACHE_VARIABLE] = str(folder.cache)  # Decoded images stay in the site's folder.
+    threads = arguments.threads or cores()
+    return folder, SiteOptions(arguments.data, arguments.partition, arguments.device, threads)
 
 
 def _invite(folder: ServerFolder, name: str, public: bytes | None) -> None:

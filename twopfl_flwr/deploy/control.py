@@ -9,12 +9,12 @@ from pathlib import Path
 
 import httpx
 
-from twopfl_flwr.config.compose import CONF_DIR
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.deploy.code import Code
 from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.flower_internals import ControlClient, Simulation, build_bundle
 
-_PACKAGE = Path(__file__).resolve().parents[1]
 _START_SECONDS = 120
 _APP = b"""
 [project]
@@ -38,13 +38,6 @@ class Unreachable(TwopflError):
     pass
 
 
-def bundle() -> bytes:
-    """The package's code and defaults, wherever they are installed, and nothing else."""
-    code = {f"twopfl_flwr/{p.relative_to(_PACKAGE).as_posix()}": p for p in _PACKAGE.rglob("*.py")}
-    conf = {f"conf/{p.relative_to(CONF_DIR).as_posix()}": p for p in CONF_DIR.rglob("*.yaml")}
-    return build_bundle({"pyproject.toml": _APP, **code, **conf})
-
-
 class Control(ControlClient):
     def await_start(self, superlink: subprocess.Popen[str], log: Path) -> None:
         deadline = time.monotonic() + _START_SECONDS
@@ -64,17 +57,17 @@ class Control(ControlClient):
             ids[key] = self.register(key)
         return {ids[key]: name for name, key in sites.items()}
 
-    def start(self, settings: str, simulation: Simulation | None = None) -> int:
-        return self.start_run(bundle(), {"settings": settings}, simulation)
+    def start(self, settings: Settings, code: Code, simulation: Simulation | None = None) -> int:
+        bundle = build_bundle({"pyproject.toml": _APP, **code.files})
+        return self.start_run(bundle, {"settings": settings.model_dump_json()}, simulation)
 
 
 @contextmanager
-def connect(port: int, authority: Path | None) -> Iterator[Control]:
-    """Connects on loopback only, because Flower does not authenticate control calls."""
+def connect(port: int, authority: Path | None, secret: Path) -> Iterator[Control]:
     os.environ.update(loopback_without_proxy())
     certificate = authority.read_bytes() if authority else None
     try:
-        with closing(Control(f"127.0.0.1:{port}", certificate)) as control:
+        with closing(Control(f"127.0.0.1:{port}", certificate, secret.read_bytes())) as control:
             yield control
     except httpx.TransportError as error:
         raise Unreachable(

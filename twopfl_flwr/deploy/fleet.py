@@ -1,5 +1,6 @@
 """Requests that a site makes to the server directly, and not through its SuperNode."""
 
+import hashlib
 import os
 import ssl
 import time
@@ -7,15 +8,20 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from twopfl_flwr.deploy.credentials import private_key
-from twopfl_flwr.deploy.folders import SiteFolder
+from twopfl_flwr.deploy.credentials import private_key, public_half
+from twopfl_flwr.deploy.folders import Membership, SiteFolder
 from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.flower_internals import refuses_run
 
+VERSION_PATH = "/twopfl/version"
 _TIMEOUT_SECONDS = 10
 # Flower refuses a clock 5 s fast or 305 s slow. The margin is for the Date header's whole seconds.
 _FAST_SECONDS, _SLOW_SECONDS = 3.5, 303.5
+
+
+class BadCertificate(TwopflError):
+    pass
 
 
 def unreachable(folder: SiteFolder) -> str | None:
@@ -25,13 +31,13 @@ def unreachable(folder: SiteFolder) -> str | None:
         _get(folder)
     except httpx.TransportError as error:
         if "certificate has expired" in str(error) or "not yet valid" in str(error):
-            raise TwopflError(
+            raise BadCertificate(
                 f"The server's certificate is not valid on {time.strftime('%Y-%m-%d')}, the date "
                 "on this machine. Set its clock or, if that is right, ask the coordinator to set "
                 "up a new server."
             ) from error
         if "CERTIFICATE_VERIFY_FAILED" in str(error):
-            raise TwopflError(
+            raise BadCertificate(
                 f"{server} is not the server that invited this site ({error}). Ask the coordinator "
                 "for a new invitation, or exempt it from a proxy that inspects TLS."
             ) from error
@@ -57,6 +63,28 @@ def check_clock(folder: SiteFolder) -> None:
         )
 
 
+def membership_path(public_key: str) -> str:
+    """By key and not by name, so that a stranger cannot learn who takes part."""
+    return f"/twopfl/sites/{hashlib.sha256(public_key.encode()).hexdigest()}"
+
+
+def migrate(folder: SiteFolder) -> None:
+    """A folder in format 1 gets its membership, once, from the server that its ca.crt names."""
+    if folder.has_membership:
+        return
+    if not (text := _notice(folder, membership_path(public_half(folder.key.read_bytes())))):
+        raise TwopflError(
+            f"{folder.path} lacks membership.json, and the server does not offer it. Ask the "
+            "coordinator to upgrade and restart the server, or to send the invitation again."
+        )
+    folder.save_membership(Membership.model_validate_json(text))
+
+
+def server_version(folder: SiteFolder) -> str | None:
+    """The hash of the twopfl that the server was started with. The first release gave none."""
+    return _notice(folder, VERSION_PATH)
+
+
 def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
     """Whether the run is over. An unreachable server does not count: the network may be down."""
     key = private_key(folder.key.read_bytes())
@@ -66,9 +94,17 @@ def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
         return False
 
 
-def _get(folder: SiteFolder) -> httpx.Response:
+def _notice(folder: SiteFolder, path: str) -> str | None:
+    """It comes in hex, which needs no escaping in nginx's config."""
+    try:
+        return bytes.fromhex(_get(folder, path).raise_for_status().text).decode()
+    except (httpx.HTTPError, ValueError):
+        return None
+
+
+def _get(folder: SiteFolder, path: str = "") -> httpx.Response:
     os.environ.update(loopback_without_proxy())
-    return httpx.get(_url(folder), verify=_tls_context(folder), timeout=_TIMEOUT_SECONDS)
+    return httpx.get(_url(folder) + path, verify=_tls_context(folder), timeout=_TIMEOUT_SECONDS)
 
 
 def _url(folder: SiteFolder) -> str:
@@ -76,4 +112,7 @@ def _url(folder: SiteFolder) -> str:
 
 
 def _tls_context(folder: SiteFolder) -> ssl.SSLContext:
-    return ssl.create_default_context(cafile=folder.authority)
+    try:
+        return ssl.create_default_context(cafile=folder.authority)
+    except ssl.SSLError as error:
+        raise BadCertificate(f"{folder.authority} is damaged. Copy it again.") from error

@@ -19,7 +19,7 @@ from twopfl_flwr.storage import append, explained, write_whole
 
 FOLDER_VARIABLE = "TWOPFL_DEPLOYMENT"
 DEFAULT_PORT = 8443
-_OWNER_ONLY = 0o600
+OWNER_ONLY = 0o600
 T = TypeVar("T", bound=Frozen)
 
 
@@ -80,7 +80,7 @@ class _Folder:
         """A file whose content shows Flower's loopback port that a caller is this account."""
         path = self.state / "loopback.key"
         if not path.exists():
-            write_whole(path, secrets.token_hex(32).encode(), _OWNER_ONLY)
+            write_whole(path, secrets.token_hex(32).encode(), OWNER_ONLY)
         return path
 
     def secure(self) -> None:
@@ -89,7 +89,7 @@ class _Folder:
             self.state.mkdir(parents=True, exist_ok=True)
             self.path.chmod(0o700)
             for key in self.path.glob("*.key"):
-                key.chmod(_OWNER_ONLY)
+                key.chmod(OWNER_ONLY)
         ignore = self.path / ".gitignore"
         if not ignore.exists():
             write_whole(ignore, b"*\n")
@@ -128,6 +128,14 @@ class SiteFolder(_Folder):
         return self._membership.exists()
 
     @property
+    def cache(self) -> Path:
+        return self.state / "decoded"
+
+    @property
+    def audit(self) -> Path:
+        return self.path / "audit.jsonl"
+
+    @property
     def connected(self) -> Path:
         """A marker file that exists while the site is connected."""
         return self.state / "connected"
@@ -144,7 +152,7 @@ class SiteFolder(_Folder):
             self.secure()
             private, public = credentials.key_pair()
             write_whole(self.public_key, public)
-            write_whole(self.key, private, _OWNER_ONLY)
+            write_whole(self.key, private, OWNER_ONLY)
         return self.public_key.read_bytes()
 
     def invite(self, invitation: Invitation, authority: bytes) -> None:
@@ -224,7 +232,7 @@ class ServerFolder(_Folder):
         made = credentials.certificates(address.host)
         write_whole(self.authority, made.authority)
         write_whole(self.certificate, made.server)
-        write_whole(self.key, made.server_key, _OWNER_ONLY)
+        write_whole(self.key, made.server_key, OWNER_ONLY)
         write_whole(self._settings, address.model_dump_json(indent=1).encode())
         self.complete()
 
@@ -235,7 +243,7 @@ class ServerFolder(_Folder):
             self.secure()
             for path in (self.coordinator_key, self.issuer_key):
                 if not path.exists():
-                    write_whole(path, credentials.key_pair()[0], _OWNER_ONLY)
+                    write_whole(path, credentials.key_pair()[0], OWNER_ONLY)
             keys = PublicKeys(
                 coordinator=credentials.public_half(self.coordinator_key.read_bytes()),
                 issuer=credentials.public_half(self.issuer_key.read_bytes()),
@@ -244,6 +252,14 @@ class ServerFolder(_Folder):
         for name, public in self.sites().items():
             if not self._membership_of(name).exists():
                 self._certify(name, public)
+
+    def signing_key(self) -> bytes:
+        if not self.coordinator_key.exists():
+            raise TwopflError(
+                f"{self.coordinator_key} is missing, so no job can be signed. Restore it or, after "
+                "an upgrade, restart the server."
+            )
+        return self.coordinator_key.read_bytes()
 
     def memberships(self) -> list[Membership]:
         return [_parsed(Membership, self._membership_of(name)) for name in self.sites()]

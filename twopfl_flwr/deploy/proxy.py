@@ -1,13 +1,16 @@
 """nginx in front of the SuperLink.
 
-Flower serves its control API, which runs any code at every site, on the nodes' port and without
-authentication. So that port stays on loopback, and nginx passes on the nodes' own calls only.
+Flower serves its control API, which starts jobs, on the nodes' port. So that port stays on
+loopback, and nginx passes on the nodes' own calls only. It also answers what `fleet.py` asks.
 """
 
 import os
 import shutil
 import socket
+from collections.abc import Iterator
 
+from twopfl_flwr.deploy.code import installed
+from twopfl_flwr.deploy.fleet import VERSION_PATH, membership_path
 from twopfl_flwr.deploy.folders import ServerFolder
 from twopfl_flwr.deploy.processes import Command
 from twopfl_flwr.errors import TwopflError
@@ -49,6 +52,7 @@ http {{
             proxy_request_buffering off;
             proxy_buffering off;
         }}
+        {notices}
         location / {{ return 404; }}
     }}
 }}
@@ -64,10 +68,24 @@ def command(folder: ServerFolder, listen: str | None, superlink_port: int) -> Co
     lines = " ".join(f"listen {host}:{port} ssl;" for host in hosts)
     config = folder.state / "nginx.conf"
     text = _CONFIG.format(
-        listen=lines, superlink=superlink_port, fleet=FLEET_PATH, calls="|".join(FLEET_CALLS)
+        listen=lines,
+        superlink=superlink_port,
+        fleet=FLEET_PATH,
+        calls="|".join(FLEET_CALLS),
+        notices="\n        ".join(_notices(folder)),
     )
     write_whole(config, text.encode())
     return Command([nginx, "-p", str(folder.state), "-c", str(config)])
+
+
+def _notices(folder: ServerFolder) -> Iterator[str]:
+    """They are in the config, as nginx's workers may not be able to read the folder."""
+    notices = {VERSION_PATH: installed().hash} | {
+        membership_path(one.certificate.public_key): one.model_dump_json()
+        for one in folder.memberships()
+    }
+    for path, text in notices.items():
+        yield f"location = {path} {{ return 200 {text.encode().hex()}; }}"
 
 
 def _all_interfaces(folder: ServerFolder) -> list[str]:

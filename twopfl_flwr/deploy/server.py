@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import tomli_w
+import yaml
 from filelock import FileLock
 
 from twopfl_flwr.deploy import proxy
 from twopfl_flwr.deploy.control import Control, Unreachable, connect
-from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
-from twopfl_flwr.deploy.processes import Command, flower, is_running, locked, open_log, running
+from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, OWNER_ONLY, ServerFolder
+from twopfl_flwr.deploy.processes import Command, is_running, locked, open_log, running
+from twopfl_flwr.deploy.superlink import superlink_command
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.flower_internals import cli_credentials
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
 
@@ -25,9 +28,10 @@ def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Comma
 
     The SuperLink keeps its state in memory, so that a restart leaves no unfinished job behind.
     """
-    superlink = flower(
-        "flower-superlink",
+    folder.complete()
+    superlink = superlink_command(
         folder.state / "flower",
+        folder.secret(),
         *("--host", "127.0.0.1", "--port", port),
         *("--ssl-ca-certfile", folder.authority),
         *("--ssl-certfile", folder.certificate, "--ssl-keyfile", folder.key),
@@ -41,6 +45,10 @@ def commands(folder: ServerFolder, listen: str | None, port: int) -> tuple[Comma
     connection = {"address": f"127.0.0.1:{port}", "root-certificates": str(folder.authority)}
     config = {"superlink": {"default": "twopfl", "twopfl": connection}}
     write_whole(folder.state / "flower/config.toml", tomli_w.dumps(config).encode())
+    credentials = yaml.safe_dump(
+        cli_credentials(connection["address"], folder.secret().read_bytes())
+    )
+    write_whole(folder.state / "flower/credentials.yaml", credentials.encode(), OWNER_ONLY)
     return superlink, nginx
 
 
@@ -50,9 +58,9 @@ def serve(folder: ServerFolder, listen: str | None) -> None:
     folder.secure()
     path = folder.state / "server.log"
     with locked(folder.state), open_log(path) as output:
-        superlink_command, nginx_command = commands(folder, listen, free_port())
+        flower_command, nginx_command = commands(folder, listen, free_port())
         # SIGKILL, as it has no state to save and outlasts SIGTERM while it streams a job's log.
-        with running(superlink_command, output, signal.SIGKILL) as superlink:
+        with running(flower_command, output, signal.SIGKILL) as superlink:
             with _connect(folder) as control:
                 control.await_start(superlink, path)
                 register(folder, control)
@@ -98,7 +106,7 @@ def reach(folder: ServerFolder) -> Iterator[Control]:
 def _connect(folder: ServerFolder) -> AbstractContextManager[Control]:
     if not (port := folder.port()):
         raise Unreachable
-    return connect(port, folder.authority)
+    return connect(port, folder.authority, folder.secret())
 
 
 def _has_pid(folder: ServerFolder, pid: int) -> bool:

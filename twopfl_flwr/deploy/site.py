@@ -16,11 +16,11 @@ from typing import IO
 import tomli_w
 
 from twopfl_flwr.data.cache import CACHE_VARIABLE
-from twopfl_flwr.deploy.fleet import check_clock, unreachable
+from twopfl_flwr.deploy.fleet import check_clock, migrate, unreachable
 from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.deploy.processes import Command, flower, locked, open_log, running
 from twopfl_flwr.errors import DeviceError, TwopflError
-from twopfl_flwr.flower_internals import is_flower_log, reports_connection
+from twopfl_flwr.flower_internals import SECRET_FLAG, is_flower_log, reports_connection
 from twopfl_flwr.host import free_port
 from twopfl_flwr.storage import write_whole
 
@@ -39,20 +39,26 @@ class SiteOptions:
     device: str
     threads: int
 
+    def node_config(self, folder: SiteFolder) -> dict[str, str | int]:
+        config: dict[str, str | int] = {
+            "name": folder.invitation().name,
+            "data": str(self.data),
+            "results": str(folder.path / "runs"),
+            "device": self.device,
+            "threads": self.threads,
+        }
+        if self.partition:
+            config["partition-id"], config["num-partitions"] = self.partition
+        return config
+
 
 def node_commands(folder: SiteFolder, options: SiteOptions) -> tuple[Command, Command]:
     """The commands for the SuperNode, and for the executor that runs its messages."""
     invitation = folder.invitation()
     folder.secure()
-    config: dict[str, str | int] = {
-        "name": invitation.name,
-        "data": str(options.data),
-        "results": str(folder.path / "runs"),
-        "device": options.device,
-        "threads": options.threads,
-    }
-    if options.partition:
-        config["partition-id"], config["num-partitions"] = options.partition
+    migrate(folder)
+    folder.membership()
+    config = options.node_config(folder)
     write_whole(path := folder.state / "node.toml", tomli_w.dumps(config).encode())
     home, port = folder.state / "flower", free_port()
     node = flower(
@@ -61,22 +67,23 @@ def node_commands(folder: SiteFolder, options: SiteOptions) -> tuple[Command, Co
         *("--superlink", invitation.server, "--root-certificates", folder.authority),
         *("--auth-supernode-private-key", folder.key, "--node-config", path),
         *("--isolation", "process", "--host", "127.0.0.1", "--port", port),
+        *(SECRET_FLAG, folder.secret()),
     )
     executor = flower(
         sys.executable,
         home,
         *("-P", "-m", "twopfl_flwr.deploy.executor", f"127.0.0.1:{port}", folder.path),
-        **{CACHE_VARIABLE: str(folder.state / "decoded")},
+        **{CACHE_VARIABLE: str(folder.cache)},
     )
     return node, executor
 
 
-def try_device(device: str) -> None:
-    """Say which device will train, or fail if the one asked for cannot."""
+def try_device(device: str) -> str:
+    """Which device will train. Fails if the one asked for cannot."""
     # In a child process, so that this long-lived one holds neither PyTorch nor GPU memory.
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         try:
-            log.info("This site trains on %s", pool.submit(_describe, device).result())
+            return pool.submit(_describe, device).result()
         except DeviceError as error:
             raise TwopflError(
                 f"--device {device} has no usable GPU here. Check `nvidia-smi` and that PyTorch "

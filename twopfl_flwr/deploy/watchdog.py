@@ -22,7 +22,7 @@ def watchdog(folder: ServerFolder, run: int) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
-        with connect(folder.port() or 0, folder.authority) as control:
+        with connect(folder.port() or 0, folder.authority, folder.secret()) as control:
             while not done.wait(_CHECK_SECONDS):
                 if _has_ended(control, run) and not done.is_set():
                     os._exit(1)  # A run's files are written so that this loses one round at most.

@@ -1,25 +1,27 @@
 """The process that runs a job's ClientApp on one message."""
 
+import importlib
 import multiprocessing
 import signal
 import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from flwr.app import Context, Message
 
-from twopfl_flwr.flower_internals import ClientTask, parse_reply, run_client_app, serialise_reply
+from twopfl_flwr.deploy.code import PACKAGE
+from twopfl_flwr.flower_internals import ClientTask, parse_reply, serialise_reply
 from twopfl_flwr.host import stop_with_parent
-
-_PACKAGE = "twopfl_flwr"
 
 
 class Worker:
     """A forked process. Only its parent talks to the node, so a crash sends no partial reply."""
 
-    def __init__(self, task: ClientTask) -> None:
+    def __init__(self, task: ClientTask, code: Path | None) -> None:
+        """It runs the approved `code` in that folder, or else the site's own."""
         forking = multiprocessing.get_context("fork")
         self._pipe, pipe = forking.Pipe(duplex=False)
-        self._process = forking.Process(target=_work, args=(task, pipe))
+        self._process = forking.Process(target=_work, args=(task, code, pipe))
         with pipe:
             self._process.start()
 
@@ -46,12 +48,13 @@ class Worker:
         self._pipe.close()
 
 
-def _work(task: ClientTask, pipe: Connection) -> None:
+def _work(task: ClientTask, code: Path | None, pipe: Connection) -> None:
     stop_with_parent(signal.SIGKILL)
-    # Import the coordinator's version of the package from the bundle, so that all sites run one.
-    for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
-        del sys.modules[name]
-    reply = run_client_app(task)
-    # Not pickled, as the parent has another version of the package's classes.
+    if code:
+        sys.path.insert(0, str(code))
+        for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
+            del sys.modules[name]
+    reply = importlib.import_module(f"{PACKAGE}.client_app").app(task.message, task.context)
+    # Not pickled, as the parent may have another version of the package's classes.
     for part in serialise_reply(reply, task.context):
         pipe.send_bytes(part)

@@ -6,10 +6,12 @@ import tempfile
 from pathlib import Path
 
 from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.deploy.code import Code, installed
 from twopfl_flwr.deploy.control import Control, connect
 from twopfl_flwr.deploy.folders import ServerFolder
-from twopfl_flwr.deploy.processes import flower, running
+from twopfl_flwr.deploy.processes import running
 from twopfl_flwr.deploy.server import reach
+from twopfl_flwr.deploy.superlink import superlink_command
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.flower_internals import (
     Simulation,
@@ -25,8 +27,9 @@ _OUR_ERROR = re.compile(r"\btwopfl_flwr[\w.]*\.[A-Z]\w+: ")
 
 
 def deploy(settings: Settings) -> None:
+    code = Code.of(settings.model_dump(mode="json"))
     with reach(ServerFolder(Path(settings.deployment))) as control:
-        _follow(control, control.start(settings.model_dump_json()), settings)
+        _follow(control, control.start(settings, code), settings)
 
 
 def simulate(settings: Settings) -> None:
@@ -39,9 +42,10 @@ def simulate(settings: Settings) -> None:
     )
     with tempfile.TemporaryDirectory() as home:
         port, path = free_port(), Path(home, "superlink.log")
-        command = flower(
-            "flower-superlink",
+        secret = ServerFolder(Path(home)).secret()
+        command = superlink_command(
             Path(home),
+            secret,
             *("--simulation", "--insecure", "--host", "127.0.0.1", "--port", port),
             "--disable-runtime-dependency-installation",
             RAY_USAGE_STATS_ENABLED="0",
@@ -50,10 +54,10 @@ def simulate(settings: Settings) -> None:
         with (
             path.open("w") as output,
             running(command, output) as superlink,
-            connect(port, None) as control,
+            connect(port, None, secret) as control,
         ):
             control.await_start(superlink, path)
-            _follow(control, control.start(settings.model_dump_json(), nodes), settings)
+            _follow(control, control.start(settings, installed(), nodes), settings)
 
 
 def _follow(control: Control, run: int, settings: Settings) -> None:
