@@ -14,6 +14,8 @@ threshold:
   range: ${dataset.threshold_range}
   value: null
 class_shares: null
+operating_point: {positive: null, sensitivity: null, specificity: null}
+compare: false
 participation: 1.0
 seed: 0
 search: false

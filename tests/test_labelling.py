@@ -17,13 +17,13 @@ from playwright.sync_api import expect, sync_playwright
 from starlette.testclient import TestClient
 
 from tests.folders import picture, save
-from twopfl_flwr.data.catalogue import OFFERED, Catalogue
+from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.check import Check
+from twopfl_flwr.data.lists import OFFERED, RUN_SCALE
 from twopfl_flwr.data.sheets import as_csv
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.labelling.app import build_app
 from twopfl_flwr.labelling.finding import find_list
-from twopfl_flwr.labelling.pictures import RUN_SCALE
 from twopfl_flwr.labelling.server import serve
 from twopfl_flwr.labelling.worklist import Worklist
 

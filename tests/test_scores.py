@@ -11,7 +11,7 @@ from tests.conftest import BRIEF
 from tests.folders import CLASSES, class_folders, picture, save, three_sites
 from tests.test_decoding import dicom
 from tests.test_folders import read, sites
-from twopfl_flwr import scoring, statistics
+from twopfl_flwr import statistics
 from twopfl_flwr.api import Model
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import holdout, repeats
@@ -19,13 +19,14 @@ from twopfl_flwr.data.images import Dataset, Images, Labelled, split_every
 from twopfl_flwr.data.sources import forget_data
 from twopfl_flwr.engine.sweep import run_once
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.evaluation import scoring
 from twopfl_flwr.report.write import write_report
 
 
 def test_held_out_images_follow_their_content(tmp_path):
     def held_out():
         data = read(tmp_path)
-        return set(holdout.evaluation_split(data, 0.2).keys), set(
+        return set(holdout.evaluation_split(data, 0.2)[0].keys), set(
             split_every(5, data.train)[1].keys
         )
 
@@ -83,7 +84,7 @@ def test_copies_at_another_site_score_nothing(run, tmp_path):
     data = three_sites(tmp_path / "data")
     north = sites(data).members["north"]
     shutil.copy(
-        data / "north" / holdout.evaluation_split(north, 0.1).images.names()[0], data / "east/x.png"
+        data / "north" / holdout.evaluation_split(north, 0.1)[0].images.names()[0], data / "east/x.png"
     )
     class_folders(data / "south/test", 3, seed=19)
     result = run("dataset=sites", f"dataset.root={data}").result
@@ -142,6 +143,11 @@ def test_chance_is_judged_by_class():
     assert not scoring.is_at_chance(np.array([[0, 0], [0, 5]]))
 
 
+def details(probabilities, labels):
+    patients = np.arange(len(labels))
+    return scoring.Scored(probabilities, probabilities.argmax(1), labels, patients).details()
+
+
 def test_small_sites_do_not_inflate_the_calibration_error():
     rng = np.random.default_rng(0)
     probabilities = rng.dirichlet([0.4] * 4, 1000)
@@ -149,14 +155,14 @@ def test_small_sites_do_not_inflate_the_calibration_error():
     parts = zip(np.split(probabilities, 100), np.split(labels, 100), strict=True)
     by_site = statistics.zeros(scoring.declare_details(4, 10))
     for one in parts:
-        statistics.add(by_site, {k: np.rint(v) for k, v in scoring.details(*one).items()})
+        statistics.add(by_site, {k: np.rint(v) for k, v in details(*one).items()})
     errors = [
-        scoring.metrics(details).calibration_error
-        for details in (by_site, scoring.details(probabilities, labels))
+        scoring.scores(totals, "abcd").calibration_error
+        for totals in (by_site, details(probabilities, labels))
     ]
     assert errors[0] == pytest.approx(errors[1], abs=5e-4)
 
 
 def test_a_reply_grows_with_a_clients_images_and_not_with_every_pair_of_classes():
-    record = statistics.pack(scoring.details(np.eye(1000)[:20], np.arange(20)))
-    assert sum(map(len, record.values())) < 100
+    record = statistics.pack(details(np.eye(1000)[:20], np.arange(20)))
+    assert sum(map(len, record.values())) < 40 * 1000

@@ -14,9 +14,9 @@ from sklearn import metrics
 
 from tests.conftest import BRIEF
 from tests.folders import CLASSES, loose, picture, save, three_sites
-from twopfl_flwr import scoring
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
 from twopfl_flwr.data.sheets import as_csv, as_written
+from twopfl_flwr.evaluation import scoring
 from twopfl_flwr.learning import frozen, label_next
 
 SITES = ["dataset=sites", "recipe.min_steps=15", "recipe.max_steps=15"]

@@ -18,10 +18,10 @@ from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
 from twopfl_flwr.names import canonical, distinct, spelling
-from twopfl_flwr.outcomes import RunResult, read_result
+from twopfl_flwr.outcomes import RunResult, Scores, read_result
 from twopfl_flwr.use.model import Model
 
-__all__ = ["Arrays", "Model", "Predictions", "Run", "RunResult", "TwopflError", "train"]
+__all__ = ["Arrays", "Model", "Predictions", "Run", "RunResult", "Scores", "TwopflError", "train"]
 
 
 @dataclass(frozen=True)

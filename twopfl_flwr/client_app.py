@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import DataChanged, DeviceError, MethodError, TwopflError
-from twopfl_flwr.messages import DELIVER, SURVEY, Failure
+from twopfl_flwr.messages import ASSESS, DELIVER, SURVEY, Failure
 from twopfl_flwr.privacy.policy import Refusal
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ _CODES = {DataChanged: Failure.CHANGED, DeviceError: Failure.DEVICE, MethodError
 
 
 @app.query()
+@app.query("assess")
 @app.query("keep")
 @app.query("survey")
 @app.train()
@@ -52,6 +53,7 @@ def _handle(message: Message, context: Context) -> RecordDict:
     by_type = {
         MessageType.QUERY: handlers.describe,
         SURVEY: handlers.survey,
+        ASSESS: handlers.assess,
         DELIVER: handlers.keep,
     }
     handler = by_type.get(message.metadata.message_type, handlers.work)

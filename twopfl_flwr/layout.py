@@ -5,6 +5,7 @@ ROUNDS = "rounds.jsonl"
 REPLIES = "replies.jsonl"  # What a deployment's server received.
 CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model.safetensors"
+CARD = "model-card.md"
 RESULT = "result.json"
 MEMORY = ".memory"  # What the clients carry between the rounds of an unfinished run.
 SITES = "sites"  # What each simulated site keeps, in a folder of its own.

@@ -1,6 +1,7 @@
 """What crosses the wire. A reply to a `Task` holds only weights and declared statistics."""
 
 import threading
+from collections.abc import Collection
 from enum import IntEnum
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -19,6 +20,7 @@ from twopfl_flwr.config.schema import (
     client_type,
 )
 from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.statistics import Declared, Statistics
 
 Weights = NDArray[np.float32]
@@ -27,8 +29,11 @@ Fingerprint = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
 DELIVER = "query.keep"  # The type of the message that holds a `Delivery`.
 SURVEY = "query.survey"
-Subject = Literal["levels", "features"]
-Reference = dict[str, Statistics]  # By subject, the totals of the surveys so far.
+ASSESS = "query.assess"
+Subject = Literal["levels", "appearance", "features"]
+FAMILIARITY = "familiarity"
+# By subject, the totals of the surveys so far; and at last the arrays of the model's familiarity.
+Reference = dict[str, Statistics]
 ACTIVITIES = ("evaluation", "pseudo_labelling", "training")  # What a client spends its time on.
 EVERY_TYPE: tuple[ClientType, ...] = ("I", "II", "III")
 _decoding = threading.Lock()
@@ -72,6 +77,11 @@ def weights_in(content: RecordDict, name: str = "weights") -> Weights:
     return from_record(content.array_records[name])
 
 
+def weight_bytes(content: RecordDict) -> int:
+    records = (content.array_records.get(name) for name in ("weights", "frozen", "baseline"))
+    return sum(4 * record["flat"].shape[0] for record in records if record)
+
+
 def pack_reference(reference: Reference) -> dict[str, ArrayRecord]:
     return {
         subject: ArrayRecord({name: Array(array) for name, array in totals.items()})
@@ -82,7 +92,7 @@ def pack_reference(reference: Reference) -> dict[str, ArrayRecord]:
 def reference_in(content: RecordDict) -> Reference:
     return {
         subject: {name: _decoded(array) for name, array in sorted(record.items())}
-        for subject in get_args(Subject)
+        for subject in (*get_args(Subject), FAMILIARITY)
         if (record := content.array_records.get(subject))
     }
 
@@ -104,16 +114,19 @@ class Profile(Body):
 
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,255}$")]
     labels_by_class: list[Count]
-    held_out: Count
+    held_out: Count  # For decisions during the run.
     unlabelled: Count
     scored_on: Count  # Labelled images that it never trains on.
     validated_on: Count  # Its own validation split.
+    tested_on: Count = 0  # Of `scored_on`, those that are not among `labels_by_class`.
     channels: Literal[1, 3]
     repeats: Count = 0  # Images that it leaves out of its scores, as training has them too.
     fingerprint: Fingerprint | None = None  # Of its data. Format 1 had none.
     scale: SiteScale | None = None  # If it has deep images.
     frozen: Fingerprint | None = None  # Of the frozen parameters that its model is built with.
     lacks_backbone: bool = False
+    # The server sets this, for a site that holds another kind of picture altogether.
+    left_out: bool = False
     # Only simulated clients give these two.
     federation_size: PositiveCount | None = None
     device: str | None = None
@@ -125,6 +138,9 @@ class Profile(Body):
     @property
     def type(self) -> ClientType:
         return client_type(self.labelled, self.unlabelled)
+
+    def takes_part(self, types: Collection[ClientType]) -> bool:
+        return self.type in types and not self.left_out
 
 
 class Federation(Frozen):
@@ -162,30 +178,44 @@ class Plan(Frozen):
     reason: str | None = None  # For these thresholds.
 
 
-class Survey(Request):
+class Question(Request):
+    """A request for sums."""
+
+    run: RunName
+    statistics: Declared = Field(default_factory=dict)
+    fingerprint: Fingerprint | None = None  # The client refuses if its data no longer has it.
+
+
+class Survey(Question):
     """Sent before the first round: measure these sums over your images."""
 
     subject: Subject
-    statistics: Declared
-    fingerprint: Fingerprint | None
 
 
-class Task(Request):
+class Task(Question):
     """Sent with the global model: measure these `statistics` and, if asked, train it."""
 
-    run: RunName
     round: Round
     plan: Plan
     federation: Federation
     state: dict[str, JsonValue]  # The method's.
-    fingerprint: Fingerprint | None = None  # The client refuses if its data no longer has it.
-    statistics: Declared = Field(default_factory=dict)
     train: bool = False
     steps: PositiveCount | None = None  # None leaves them to the client, by its size.
     phase_thresholds: list[float] | None = None  # For the mask rate of a phase's final model.
+
+
+class Assessment(Question):
+    """Sent with all the weights of the final model: score it, and look for signs of failure."""
+
+    decision: Decision
+    federation: Federation
+    # The sites that the model may have trained at, if that is not all. Others score every label.
+    trained_at: list[str] | None = None
 
 
 class Delivery(Request):
     """Sent with all the weights of the final model, for the client to keep."""
 
     run: RunName
+    decision: Decision
+    card: str  # The model card, as far as this site may see it.

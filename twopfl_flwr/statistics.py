@@ -4,12 +4,15 @@ Checking, sending and summing them needs no knowledge of what they count.
 """
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
-from flwr.app import MetricRecord
 from numpy.typing import ArrayLike, NDArray
 
 from twopfl_flwr.config.schema import Count, Frozen
+
+if TYPE_CHECKING:  # Reports need this file, and Flower is slow to import.
+    from flwr.app import MetricRecord
 
 Floats = NDArray[np.float64]
 Statistics = dict[str, Floats]
@@ -22,6 +25,7 @@ class Statistic(Frozen):
     signed: bool = False  # Whether values may be negative.
     exact: bool = False  # Whether they are whole numbers that add up to the limit.
     everyone: bool = False  # Whether clients that sit the round out are asked for it too.
+    by_site: bool = False  # Whether the server keeps each site's own, and not only the sum.
 
 
 Declared = dict[str, Statistic]
@@ -45,8 +49,10 @@ def checked(values: Mapping[str, ArrayLike], declared: Declared) -> Statistics:
     return {name: array for name, array in arrays.items() if name in declared}
 
 
-def pack(statistics: Statistics) -> MetricRecord:
+def pack(statistics: Statistics) -> "MetricRecord":
     """Zeros are left out, as a confusion matrix of many classes holds little else."""
+    from flwr.app import MetricRecord
+
     record = MetricRecord()
     for name, array in statistics.items():
         positions = np.flatnonzero(array)
@@ -56,7 +62,7 @@ def pack(statistics: Statistics) -> MetricRecord:
     return record
 
 
-def unpack(record: MetricRecord, declared: Declared) -> Statistics:
+def unpack(record: "MetricRecord", declared: Declared) -> Statistics:
     """An array that was declared and not sent is zero."""
     if record.keys() - {key for name in declared for key in (name, name + _POSITIONS)}:
         raise ValueError("it holds what was not declared")

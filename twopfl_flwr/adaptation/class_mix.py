@@ -8,6 +8,7 @@ from twopfl_flwr.data.images import Integers
 from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
 _FEWEST = 5  # Degrees of freedom, for the variance within a class.
+SUMS = ("class_counts", "class_sums", "squares_within_classes", "degrees_of_freedom")
 
 
 def declare_sums(classes: int, width: int, images: int, largest: float) -> Declared:

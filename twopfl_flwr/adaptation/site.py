@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from twopfl_flwr.adaptation import feature_shift, levels
 from twopfl_flwr.adaptation.class_mix import ClassMix, class_sums, declare_sums
@@ -16,13 +17,18 @@ from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.config.schema import MAX_CLIENTS, Settings
 from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.data.local import Site
+from twopfl_flwr.evaluation import likeness
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import Classifier, ModelSpec
 from twopfl_flwr.messages import Profile, Reference, Subject
 from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 from twopfl_flwr.storage import checksum
 
-_FOR_LEVELS, _FOR_SHIFT = 256, 4096  # Images that a site's look is measured on.
+_FOR_LEVELS, _FOR_LIKENESS, _FOR_SHIFT = (
+    256,
+    1024,
+    4096,
+)  # Images that a site's look is measured on.
 _fitted: dict[tuple[object, ...], "Look"] = {}
 
 
@@ -41,38 +47,76 @@ class Look:
             bias = tuple((-model.get_parameter("head.weight") @ scaled).tolist())
         return Adaptation(levels=self.curves, bias=bias) if self.curves or bias else None
 
+    def unshifted(self, features: Tensor, model: Classifier) -> Tensor:
+        """The model's features as a prediction has them, where the shift is in the logits."""
+        if self.shift is None or not model.standardise:
+            return features
+        return features + features.new_tensor(self.shift) * model.standardise.scale
+
 
 def declare(settings: Settings, subject: Subject, client: Profile, width: int) -> Declared:
-    takes_part = client.type in settings.method.types
-    labelled = client.labelled * takes_part * settings.dataset.adapt
+    """`width` is that of the subject. The model may have no `features` to standardise."""
+    takes_part, classes = client.takes_part(settings.method.types), len(client.labels_by_class)
+    is_needed = width > 0 and (settings.dataset.adapt or subject == "appearance")
+    labelled = client.labelled * takes_part * is_needed
     # A layer norm keeps a feature below the root of their number.
     largest = 1 if subject == "levels" else width**0.5
-    declared = declare_sums(len(client.labels_by_class), width, labelled, largest)
+    declared = declare_sums(classes, width, labelled, largest)
     if subject == "features":
         images = takes_part * (client.labelled + client.unlabelled)
-        declared["images"] = Statistic(limit=images)
+        declared["images"] = Statistic(limit=images * bool(width))
         declared["sum"] = Statistic(shape=(width,), limit=images * width * largest, signed=True)
         declared["squares"] = Statistic(shape=(width,), limit=images * width * largest**2)
+        declared["likeness"] = declare_likeness(settings, client)
     return declared
+
+
+def declare_likeness(settings: Settings, client: Profile) -> Statistic:
+    is_asked = settings.dataset.source == "sites" and client.unlabelled > 0
+    return Statistic(limit=likeness.FOREIGN * is_asked, by_site=True)
 
 
 def survey(
     settings: Settings, subject: Subject, site: Site, reference: Reference, device: torch.device
 ) -> Statistics:
-    """All that `declare` may ask for. The held-out labels have no part in it."""
-    usable = site.without(site.held_out(settings.recipe.hold_out))
+    """All that `declare` may ask for. Labels that are kept out of training have no part in it."""
+    usable = site.usable(settings.recipe.hold_out)
     labelled = usable[usable < len(site.labels)]
     labels = site.labels[labelled]
     if subject == "levels":
         width = site.images.shape[2] * levels.LEVELS
         return class_sums(levels.distributions(site.images[labelled]), labels, site.classes, width)
     curves = _curves(site, reference)
-    _encoded(settings, site.data, curves, device)  # All of them now, so that no round has to wait.
-    features = _pooled(settings, site.data, curves, device).images
-    sums = class_sums(_rows(features[labelled]), labels, site.classes, features.shape[2])
-    moments = sum(np.array([rows.sum(0), np.square(rows).sum(0)]) for rows in _rows(features))
-    total, squares = np.asarray(moments)
-    return sums | {"images": np.array(len(features), float), "sum": total, "squares": squares}
+    if settings.model.frozen:  # All of them now, so that no round has to wait.
+        _encoded(settings, site.data, curves, device)
+    images = _pooled(settings, site.data, curves, device).images
+    if subject == "appearance":
+        rows = likeness.descriptors(settings.model, images[labelled])
+        return class_sums([rows], labels, site.classes, rows.shape[1])
+    found = {"likeness": np.array(judge(settings, site, reference, device), float)}
+    if settings.model.name != "pretrained":
+        return found
+    found |= class_sums(_rows(images[labelled]), labels, site.classes, images.shape[2])
+    is_left_out = found["likeness"] == likeness.FOREIGN and not len(site.labels)
+    return found | feature_sums(images[: 0 if is_left_out else None])
+
+
+def feature_sums(features: Images) -> Statistics:
+    """What standardising them takes."""
+    total, squares = np.zeros((2, features.shape[2]))
+    for rows in _rows(features):
+        total, squares = total + rows.sum(0), squares + np.square(rows).sum(0)
+    return {"images": np.array(len(features), float), "sum": total, "squares": squares}
+
+
+def judge(settings: Settings, site: Site, reference: Reference, device: torch.device) -> int:
+    """How like the federation's labelled images its unlabelled ones are, on their curves."""
+    if "appearance" not in reference:
+        return likeness.ALIKE
+    train = _pooled(settings, site.data, _curves(site, reference), device)
+    sample = _sample(train[len(site.labels) :], _FOR_LIKENESS)
+    own = likeness.descriptors(settings.model, sample)
+    return likeness.judge(settings.model, own, reference["appearance"])
 
 
 def adapted(
@@ -88,7 +132,7 @@ def adapted(
 
 
 def _look(settings: Settings, site: Site, reference: Reference, device: torch.device) -> Look:
-    arrays = (array for totals in reference.values() for array in totals.values())
+    arrays = (a for subject in ("levels", "features") for a in reference.get(subject, {}).values())
     key = checksum([site.data.train.digests.copy(), *arrays]), settings.model, device
     if look := _fitted.get(key):
         return look
@@ -112,17 +156,23 @@ def _curves(site: Site, reference: Reference) -> tuple[levels.Curve, ...] | None
 def _encoded(
     settings: Settings, data: Dataset, curves: tuple[levels.Curve, ...] | None, device: torch.device
 ) -> tuple[ModelSpec, Dataset]:
-    if curves:
-        table = levels.table(curves)
-        data = data.with_images(lambda images: images.with_levels(table))
-    return as_trained(settings, data, device, settings.recipe.augment, curves)
+    return as_trained(settings, _on_curves(data, curves), device, settings.recipe.augment, curves)
+
+
+def _on_curves(data: Dataset, curves: tuple[levels.Curve, ...] | None) -> Dataset:
+    if not curves:
+        return data
+    table = levels.table(curves)
+    return data.with_images(lambda images: images.with_levels(table))
 
 
 def _pooled(
     settings: Settings, data: Dataset, curves: tuple[levels.Curve, ...] | None, device: torch.device
 ) -> Labelled:
-    """The training images' features from the whole backbone, before any tuning."""
+    """The training images or, under model=pretrained, their features before any tuning."""
     untuned = settings.but(model=settings.model.but(tuned_blocks=0))
+    if settings.model.name != "pretrained":
+        return _on_curves(data, curves).train
     return _encoded(untuned, data.with_splits({"train": data.train}), curves, device)[1].train
 
 

@@ -12,7 +12,7 @@ _SMALLER_MODEL = "Close other programs, or train with a lower dataset.size or mo
 # What to do when memory runs out, for the commands that do not train.
 _MEMORY_FIXES = {
     "check": "Lower --size, and train with the same dataset.size.",
-    "predict": f"{_SMALLER_MODEL} On a GPU, try --device cpu.",
+    **dict.fromkeys(("predict", "evaluate"), f"{_SMALLER_MODEL} On a GPU, try --device cpu."),
     "export": _SMALLER_MODEL,
 }
 

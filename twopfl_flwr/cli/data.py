@@ -29,9 +29,18 @@ def add_commands(add: AddParser) -> None:
     predict.add_argument("run", type=path, metavar="RUN", help=run_help)
     predict.add_argument("data", type=path, metavar="PATH", help="a folder, an image or an .npz")
     predict.add_argument("--out", type=path, required=True, metavar="FILE.csv")
-    predict.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
-    predict.add_argument("--site", metavar="NAME", help="the site whose images these are")
     predict.set_defaults(command=_predict)
+
+    evaluate = add("evaluate", help="score a trained model on labelled images")
+    evaluate.add_argument("run", type=path, metavar="RUN", help=run_help)
+    evaluate.add_argument("data", type=path, metavar="PATH", help="a labelled folder or .npz")
+    evaluate.add_argument(
+        "--out", type=path, metavar="FILE.json", help="write the scores there too"
+    )
+    evaluate.set_defaults(command=_evaluate)
+    for one in (predict, evaluate):
+        one.add_argument("--device", type=device, default="auto", help="auto, cpu, cuda or cuda:N")
+        one.add_argument("--site", metavar="NAME", help="the site whose images these are")
 
     export = add("export", help="save a trained model as ONNX")
     export.add_argument("run", type=path, metavar="RUN", help=run_help)
@@ -49,8 +58,25 @@ def _predict(arguments: Namespace) -> None:
     predictions = model.predict_files(arguments.data, arguments.site)
     predictions.save(arguments.out)
     print(f"Labelled {len(predictions.files):,} images: {arguments.out}", flush=True)
+    if count := int(predictions.unfamiliar.sum()):
+        print(f"{count:,} are marked unfamiliar: do not rely on their labels.", flush=True)
     if predictions.problems:
         raise TwopflError("\n  ".join(["These were not labelled:", *predictions.problems]))
+
+
+def _evaluate(arguments: Namespace) -> None:
+    from twopfl_flwr.outcomes import check_replaceable
+    from twopfl_flwr.run.display import show_scores
+    from twopfl_flwr.storage import write_whole
+    from twopfl_flwr.use.model import Model
+
+    if arguments.out:
+        check_replaceable(arguments.out)
+    scores = Model.load(arguments.run, arguments.device).evaluate(arguments.data, arguments.site)
+    show_scores(scores, f"Accuracy {scores.summary}.", by_class=True)
+    if arguments.out:
+        write_whole(arguments.out, scores.serialise())
+        print(f"Saved {arguments.out}")
 
 
 def _export(arguments: Namespace) -> None:

@@ -17,25 +17,28 @@ from numpy.typing import ArrayLike
 from twopfl_flwr import statistics
 from twopfl_flwr.adaptation import site as adaptation
 from twopfl_flwr.adaptation.site import Look
+from twopfl_flwr.client import assessment
 from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
 from twopfl_flwr.client.memory import Memory, contiguous
 from twopfl_flwr.client.node import Node
+from twopfl_flwr.client.profile import profile_of
 from twopfl_flwr.client.simulation import simulated_site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
-from twopfl_flwr.data import holdout
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.data.local import Oracle, Site
 from twopfl_flwr.errors import DataChanged, MethodError, TwopflError, explained_memory_errors
 from twopfl_flwr.layout import MEMORY, SITES
 from twopfl_flwr.learning import backbone_files, devices
+from twopfl_flwr.learning.model_file import Usage
 from twopfl_flwr.learning.network import Network, fingerprint
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.messages import (
+    FAMILIARITY,
+    Assessment,
     Delivery,
     OtherClasses,
-    Profile,
     Request,
     Survey,
     Task,
@@ -69,18 +72,8 @@ def describe(content: RecordDict, node: Node) -> RecordDict:
         log.error("%s", error)
         return OtherClasses(count=error.count).pack()
     chosen, sha256 = _devices(settings, node), settings.model.sha256
-    held_out, passed_over = holdout.held_out(site.data.train, settings.recipe.hold_out)
-    profile = Profile(
+    profile = profile_of(site, settings).but(
         name=node.name or site.name,
-        labels_by_class=np.bincount(site.labels, minlength=site.classes).tolist(),
-        held_out=len(held_out),
-        unlabelled=len(site.unlabelled),
-        scored_on=len(held_out if site.data.test is None else site.data.test),
-        validated_on=len(site.data.val or ()),
-        channels=3 if site.images.shape[2] == 3 else 1,
-        repeats=site.data.repeats + passed_over,
-        fingerprint=site.data.fingerprint,
-        scale=site.data.own_scale,
         lacks_backbone=bool(sha256 and not backbone_files.is_kept(sha256)),
     )
     if not settings.model.frozen:  # That would take its features, which come after the survey.
@@ -112,7 +105,7 @@ def work(content: RecordDict, node: Node) -> RecordDict:
         weights = network.masks.join(weights_in(content), frozen)
         network.load(weights)
         client = Client(task, site, trainer, weights, memory.load(), equipment.oracle)
-        values = perform(task, site, client)
+        values = perform(task, site, equipment.look, client)
         trained = _trained_weights(network, frozen) if client.statistics.get("weight") else None
     memory.save(client.memory)
     if node.deployed:
@@ -120,6 +113,22 @@ def work(content: RecordDict, node: Node) -> RecordDict:
         if trained is not None:
             log.info("Trained in round %d", task.round.number)
     return _reply(task.statistics, values, trained)
+
+
+def assess(content: RecordDict, node: Node) -> RecordDict:
+    request = Assessment.unpack(content)
+    settings, reference = request.settings, reference_in(content)
+    raw, _ = _site(settings, node, request.fingerprint)
+    equipment, values = _equip(settings, content, node, raw, None), dict[str, ArrayLike]()
+    with explained_memory_errors(), equipment.pool.lend() as trainer:
+        trainer.network.load(weights_in(content))
+        if "likeness" in request.statistics:
+            values["likeness"] = adaptation.judge(settings, raw, reference, trainer.network.device)
+        baseline = weights_in(content, "baseline") if "baseline" in content else None
+        values |= assessment.perform(
+            request, equipment.site, equipment.look, trainer, reference, baseline
+        )
+    return _reply(request.statistics, values, None)
 
 
 def keep(content: RecordDict, node: Node) -> RecordDict:
@@ -132,15 +141,16 @@ def keep(content: RecordDict, node: Node) -> RecordDict:
         own = equipment.look.stored(trainer.network.model)
         if node.deployed:
             folder = node.results / delivery.run
+        usage = Usage(delivery.decision, reference_in(content).get(FAMILIARITY))
         if node.deployed or own:
-            keep_model(folder, trainer.network, site, settings, own)
+            keep_model(folder, trainer.network, site, settings, own, usage, delivery.card)
         if own:
             log.info("%s looks unlike the labelled images, so predict with --site there", site.name)
         if node.deployed:
             shutil.rmtree(_memory_folder(settings, delivery.run, node, site), ignore_errors=True)
             log.info("The final model is in %s", folder)
         if settings.dataset.source == "sites":
-            keep_advice(folder, trainer.network, site, settings)
+            keep_advice(folder, trainer.network, site, settings, usage, equipment.look)
     return RecordDict()
 
 

@@ -35,8 +35,8 @@ def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, 
         return int((own.labels[positions] == guesses).sum())
 
     test = dataset.test and dataset.test[tests]
-    data = replace(dataset, train=replace(own, labels=shown), val=None, test=test, repeats=0)
-    site = Site.of(partition_name(index), data)
+    data = replace(dataset, train=replace(own, labels=shown), val=None, test=test, sample=None)
+    site = Site.of(partition_name(index), replace(data, repeats=0))
     return site, None if (own.labels == UNLABELLED).any() else oracle
 
 

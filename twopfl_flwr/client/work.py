@@ -3,20 +3,23 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from twopfl_flwr import scoring
+from twopfl_flwr.adaptation.site import Look
+from twopfl_flwr.data.holdout import evaluation_split
 from twopfl_flwr.data.images import Labelled, rank_in_class
 from twopfl_flwr.data.local import Site
+from twopfl_flwr.evaluation import familiarity, scoring
+from twopfl_flwr.evaluation.scoring import Scored, validation
 from twopfl_flwr.messages import ACTIVITIES, Task
 from twopfl_flwr.methods import create
 from twopfl_flwr.methods.client import Client
 from twopfl_flwr.methods.parts.pseudo_labels import accept
 
 
-def perform(task: Task, site: Site, client: Client) -> dict[str, ArrayLike]:
+def perform(task: Task, site: Site, look: Look, client: Client) -> dict[str, ArrayLike]:
     """Returns the statistics, which strategy/requests.py and the method have declared."""
     method, asked = create(task.settings, task.federation, task.state), task.statistics
     with client.clock.timing("evaluation"):
-        values = _scores(task, site, client)
+        values = _scores(task, site, look, client)
         if any(statistic.everyone for statistic in asked.values()):
             values |= method.evaluate(client)
     with client.clock.timing("pseudo_labelling"):
@@ -30,22 +33,24 @@ def perform(task: Task, site: Site, client: Client) -> dict[str, ArrayLike]:
     return values | client.statistics
 
 
-def _scores(task: Task, site: Site, client: Client) -> dict[str, ArrayLike]:
+def _scores(task: Task, site: Site, look: Look, client: Client) -> dict[str, ArrayLike]:
     asked, network = task.statistics, client.network
     values: dict[str, ArrayLike] = {}
     if "held_out" in asked:
         values["held_out"] = scoring.hits(client.held_out_probabilities, client.held_out.labels)
     if "test" in asked:
-        # A site without a test split keeps its held-out labels out of training for good.
-        test = client.held_out if site.data.test is None else site.data.test
-        probabilities = scoring.predict(network, test)
-        values["test"] = scoring.hits(probabilities, test.labels)
-        if "confusion" in asked:
-            details = scoring.details(probabilities, test.labels)
-            # Rounded, as a bin may hold a single image.
-            values |= {name: np.rint(array) for name, array in details.items()}
+        parts = evaluation_split(site.data, task.settings.recipe.hold_out)
+        values["test"] = Scored.of(network, parts).moments()
     if "val" in asked and (val := site.data.val):
-        values["val"] = scoring.hits(scoring.predict(network, val), val.labels)
+        values["val"] = Scored.of(network, [val]).moments()
+    if "losses" in asked:
+        unseen = {"held_out": client.held_out, "val": site.data.val}
+        measured = validation(network, [p for name, p in unseen.items() if p and name in asked])
+        values |= {name: measured[name] for name in measured.keys() & asked.keys()}
+    if "feature_counts" in asked:
+        images, _ = familiarity.split(site.data.train[site.usable(task.settings.recipe.hold_out)])
+        logits, features = network.infer(images)
+        values |= familiarity.sums(network.spec, logits, look.unshifted(features, network.model))
     if "fit" in asked:
         every_class = np.argsort(rank_in_class(client.labels), kind="stable")
         picks = every_class[: int(asked["fit"].limit)]

@@ -78,6 +78,8 @@ def _as_earlier(settings: Settings, customised: Set[str]) -> Settings:
     if dataset.is_own:
         size = dataset.size or (height if height == width else None)
         dataset = dataset.but(size=size, channels=dataset.channels or channels)
+        if not settings.trains:
+            dataset = dataset.but(classes=dataset.classes or about.classes)
     return settings.but(
         model=earlier.but(sha256=None), dataset=dataset, model_reason="init starts from it"
     )

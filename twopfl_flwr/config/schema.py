@@ -305,6 +305,21 @@ class Threshold(Frozen):
         return self
 
 
+class OperatingPoint(Frozen):
+    positive: str | None = None
+    sensitivity: Annotated[float, Field(gt=0, lt=1)] | None = None
+    specificity: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.sensitivity) + bool(self.specificity) != (self.positive is not None):
+            raise ValueError(
+                "Set operating_point.positive to a class, with either operating_point.sensitivity "
+                "or .specificity, as in operating_point.sensitivity=0.95."
+            )
+        return self
+
+
 class Settings(Frozen):
     dataset: DatasetSettings
     protocol: Protocol
@@ -317,6 +332,10 @@ class Settings(Frozen):
     patience: PositiveCount | None
     threshold: Threshold
     class_shares: Annotated[tuple[PositiveAmount, ...], Field(min_length=2)] | None
+    operating_point: OperatingPoint = Field(
+        OperatingPoint(), exclude_if=lambda point: point.positive is None
+    )
+    compare: bool = Field(False, exclude_if=lambda compares: not compares)
     participation: PositiveFraction
     seed: Annotated[int, Field(ge=0, strict=True)]
     search: bool
@@ -334,10 +353,27 @@ class Settings(Frozen):
     grace: Amount
     wait: PositiveAmount
 
+    @property
+    def trains(self) -> bool:
+        """If not, the model of `init` is only scored."""
+        return any(self.rounds)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
-            raise ValueError("rounds needs at least 1 in Phase 1, and at most 100,000 in all.")
+        if not self.trains and self.init:
+            if self.compare or self.operating_point.positive:
+                raise ValueError("compare and operating_point need training. Raise rounds.")
+        elif not 1 <= self.rounds[0] <= sum(self.rounds) <= 100_000:
+            raise ValueError(
+                "rounds needs at least 1 in Phase 1, and at most 100,000 in all. To score a model "
+                "without training it, add init=RUN to rounds=[0,0,0]."
+            )
+        if self.compare and self.operating_point.positive:
+            raise ValueError(
+                "compare=true judges the most probable class. Leave operating_point out."
+            )
+        if self.compare and self.dataset.source != "sites":
+            raise ValueError("compare=true is for dataset=sites. Otherwise sweep over method=.")
         if self.resume and not self.out:
             raise ValueError("resume=true needs the run's folder. Set out=.")
         if self.engine == "deployment" and self.dataset.source == "files":

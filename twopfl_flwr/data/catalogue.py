@@ -10,18 +10,18 @@ from pathlib import Path
 import numpy as np
 
 from twopfl_flwr.data import decode, tree
-from twopfl_flwr.data.columns import LIST_NAME, Row, Sheet, SheetReader, column_key, patient_kind
+from twopfl_flwr.data.columns import Row, Sheet, SheetReader, column_key, patient_kind
 from twopfl_flwr.data.declaration import NAME, Ambiguity, literal, offer
 from twopfl_flwr.data.extras import extra_images
 from twopfl_flwr.data.images import Integers
+from twopfl_flwr.data.lists import OFFERED
 from twopfl_flwr.data.matching import Matcher, above
+from twopfl_flwr.data.sheets import SCORING
 from twopfl_flwr.data.tree import SPLITS, Tree
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import canonical, distinct, patient_number
 
-# This file lists, one a line, the classes that are valid in the label-next list beside it.
-OFFERED = f".{LIST_NAME}.classes"
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])$")
 _FORMAT_1_COLUMNS = ("group", "patient", "patientid")
 # Limits on the search for labels in .txt, .json and .xml files.
@@ -159,6 +159,9 @@ class Catalogue:
                     self.splits[position] = split  # As when test.csv lists some of images/.
                 self._apply(name, row, position)
                 splits.add(self.splits[position])
+                is_answer = self.requested[position] and self.labels[position]
+                if is_answer and row.purpose == SCORING and self.splits[position] == "train":
+                    self.splits[position] = "sample"
             except TwopflError as error:
                 self._faults.append(f"{name} row {row.number}: {error}")
         if sheet.is_list or not sheet.label_columns:

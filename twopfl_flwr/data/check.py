@@ -113,9 +113,8 @@ class Check(Findings):
         if found.server.test and (test := sites.test_path(settings)):
             self.datasets[test] = found.server
         if self.no_problems:
-            check_scorable(
-                found.server, (len(evaluation_split(d, hold_out)) for d in found.members.values())
-            )
+            splits = (evaluation_split(data, hold_out) for data in found.members.values())
+            check_scorable(found.server, (len(part) for parts in splits for part in parts))
 
 
 def overview(path: Path) -> str:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from twopfl_flwr.data.declaration import Ambiguity, Declaration, literal
+from twopfl_flwr.data.lists import LIST_NAME
 from twopfl_flwr.data.matching import Matcher
-from twopfl_flwr.data.sheets import HEADER_ROWS, LIST_COLUMNS, Table, as_written, read_tables
+from twopfl_flwr.data.sheets import HEADER_ROWS, PURPOSE, SUGGESTION, Table, as_written, read_tables
 from twopfl_flwr.data.tree import SPLITS
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import canonical, words
 
-LIST_NAME = "label-next"
 _PATIENT = re.compile(r"(patient|subject|participant)(id|no|number|name)?|group")
 _PART_OF_PATIENT = re.compile(r"(case|lesion|study)id")
 _LIKELY_LABEL = re.compile(r"label|class|diagnos|^dx$|finding|target|categor|grade|level")
@@ -29,6 +29,7 @@ class Row:
     patients: dict[str, str]  # By `column_key`.
     split: str
     suggestion: str
+    purpose: str
 
 
 @dataclass(frozen=True)
@@ -171,9 +172,9 @@ class SheetReader:
             label = _label(number, {spellings[name]: named[name] for name in labels})
             if cells[file] or label:
                 own = {name: named[name] for name in patients if name and named[name]}
-                suggestion = as_written(named.get(LIST_COLUMNS[-1], ""))
-                rows.append(Row(number, cells[file], label, own, named.get(split, ""), suggestion))
-        is_list = LIST_COLUMNS[-1] in header or self._path.name.lower().startswith(LIST_NAME)
+                listed = as_written(named.get(SUGGESTION, "")), named.get(PURPOSE, "").casefold()
+                rows.append(Row(number, cells[file], label, own, named.get(split, ""), *listed))
+        is_list = SUGGESTION in header or self._path.name.lower().startswith(LIST_NAME)
         is_known = header[file] in self._file_headers
         return Sheet(rows, is_list, labels, None if is_known else table[at][file].strip())
 

@@ -146,12 +146,12 @@ def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:
         links=np.column_stack([np.zeros_like(labels), patients]),
     )
     splits = np.array(catalogue.splits)
-    val, test = (
+    val, test, random_sample = (
         everything[np.flatnonzero(splits == split)].only_labelled() or None
-        for split in ("val", "test")
+        for split in ("val", "test", "sample")
     )
     train = everything[np.flatnonzero((splits == "train") & batch.is_image)]
-    return Dataset(classes, train, val, test, catalogue.root)
+    return Dataset(classes, train, val, test, catalogue.root, sample=random_sample)
 
 
 def _report(

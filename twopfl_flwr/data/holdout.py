@@ -1,6 +1,7 @@
 """The labels that a client keeps out of training."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -39,9 +40,32 @@ def held_out(train: Labelled, share: float) -> tuple[Integers, int]:
     return new, len(picked) - len(new)
 
 
-def evaluation_split(data: Dataset, share: float) -> Labelled:
-    """A site's evaluation split: its test split if it has one, or else its held-out labels."""
-    return data.train[held_out(data.train, share)[0]] if data.test is None else data.test
+class Reserved(NamedTuple):
+    """Positions among a site's training images."""
+
+    scored: Integers  # For the final score, at a site without a test split. Never trained on.
+    held_out: Integers  # For decisions during the run. The last stage trains on them.
+    repeats: int  # Left out of `scored`, as another site trains on their copies.
+
+
+def reserve(data: Dataset, share: float) -> Reserved:
+    """The two share no patient, so that the final score owes nothing to a decision."""
+    first, repeats = held_out(data.train, share)
+    if data.test is not None:
+        return Reserved(first[:0], first, 0)
+    rest = outside(data.train, first)
+    return Reserved(first, rest[held_out(data.train[rest], share)[0]], repeats)
+
+
+def outside(train: Labelled, positions: Integers) -> Integers:
+    """The positions of all images but these, their copies and their patients' others."""
+    groups = np.arange(len(train)) if train.groups is None else train.groups
+    return np.flatnonzero(~np.isin(groups, groups[positions]))
+
+
+def evaluation_split(data: Dataset, share: float) -> list[Labelled]:
+    """What a site is scored on."""
+    return [data.train[reserve(data, share).scored], *data.scored]
 
 
 def check_scorable(server: Dataset, evaluation_sizes: Iterable[int]) -> None:

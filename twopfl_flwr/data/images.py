@@ -177,14 +177,21 @@ class Dataset:
     fingerprint: int = 0  # Changes with any image, label, patient or split.
     # Test and validation images dropped for repeating a training image or patient.
     repeats: int = 0
+    sample: Labelled | None = None  # Answers to the random part of a label-next list, for scoring.
+
+    @property
+    def scored(self) -> list[Labelled]:
+        """The splits that give the final score and nothing else."""
+        return [part for part in (self.test, self.sample) if part]
 
     @property
     def splits(self) -> dict[str, Labelled]:
-        parts = {"train": self.train, "val": self.val, "test": self.test}
+        parts = {"train": self.train, "val": self.val, "test": self.test, "sample": self.sample}
         return {name: part for name, part in parts.items() if part is not None}
 
     def with_splits(self, splits: dict[str, Labelled]) -> "Dataset":
-        return replace(self, train=splits["train"], val=splits.get("val"), test=splits.get("test"))
+        val, test, sample = map(splits.get, ("val", "test", "sample"))
+        return replace(self, train=splits["train"], val=val, test=test, sample=sample)
 
     def with_images(self, change: Callable[[Images], Images]) -> "Dataset":
         splits = self.splits.items()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from twopfl_flwr.data import holdout
-from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
 
 # Given positions among a site's images and their pseudo-labels, counts the right ones.
 Oracle = Callable[[Integers, Integers], int]
@@ -39,11 +39,10 @@ class Site:
     def unlabelled(self) -> Images:
         return self.images[len(self.labels) :]
 
-    def held_out(self, share: float) -> Integers:
-        return holdout.held_out(self.data.train, share)[0]
+    def usable(self, share: float, hold_out: bool = True) -> Integers:
+        """The positions of the images that it may train on."""
+        scored, held_out, _ = holdout.reserve(self.data, share)
+        return holdout.outside(self.data.train, np.append(scored, held_out) if hold_out else scored)
 
-    def without(self, positions: Integers) -> Integers:
-        """The positions of all images but these, their copies and their patients' others."""
-        groups = self.data.train.groups
-        groups = np.arange(len(self.images)) if groups is None else groups
-        return np.flatnonzero(~np.isin(groups, groups[positions]))
+    def held_out(self, share: float) -> Labelled:
+        return self.data.train[holdout.reserve(self.data, share).held_out]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from twopfl_flwr.data.images import Dataset, Integers, Labelled, split_every
+from twopfl_flwr.data.images import UNLABELLED, Dataset, Integers, Labelled, split_every
 from twopfl_flwr.names import as_number
 
 
@@ -23,11 +23,13 @@ def prepared(data: Dataset, format_1: bool) -> Dataset:
     scale = data.own_scale and data.own_scale.own
     fingerprint = as_number(json.dumps([data.classes, scale, *map(_fingerprint, splits.items())]))
     train = splits["train"]
-    splits["train"] = replace(
-        train,
-        groups=_groups(_links(train)[:, int(format_1) :]),
-        keys=None if format_1 else train.keys,
-    )
+    if sample := splits.get("sample"):
+        # Its patients' unlabelled images leave training, or it would be dropped as a repeat.
+        related = _among(_links(train), _links(sample))
+        train = train[np.flatnonzero((train.labels != UNLABELLED) | ~related)]
+    splits["train"] = replace(train, keys=None if format_1 else train.keys)
+    for name, part in splits.items():
+        splits[name] = replace(part, groups=_groups(_links(part)[:, int(format_1) :]))
     return without_repeats(replace(data.with_splits(splits), fingerprint=fingerprint))
 
 

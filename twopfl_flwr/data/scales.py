@@ -103,6 +103,9 @@ class ModelScales(Frozen):
             return cls(by_site=by_site, stated=stated, per_image=per_image)
         return cls(shared=next(iter(by_site.values()), common), stated=stated, per_image=per_image)
 
+    def for_site(self, site: str | None) -> Scale | None:
+        return self.by_site.get(site or "") or self.shared
+
 
 def common_scale(sites: Iterable[SiteScale | None]) -> Scale | None:
     """The smallest scale that covers the fitted scales or, if there are none, the stated ones."""

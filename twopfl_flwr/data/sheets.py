@@ -15,7 +15,9 @@ from twopfl_flwr.errors import TwopflError
 SUFFIXES = {"csv", "tsv", "xlsx", "jsonl"}
 MAX_MIB = 512
 GUESS_COLUMNS = ("file", "label", "confidence")
-LIST_COLUMNS = ("file", "label", "suggestion")
+SUGGESTION, PURPOSE = "suggestion", "purpose"
+LIST_COLUMNS = ("file", "label", SUGGESTION, PURPOSE)
+TRAINING, SCORING = "training", "scoring"  # The purposes.
 HEADER_ROWS = 100  # How far down the header may be.
 # What a spreadsheet would run as a formula, or turn into a date or another number.
 _NOT_TEXT = re.compile(r" *[-=+@\t\r\n]|(0\d+|\d{16,}|\d+([-/:eE]\d+)+|\d+(\.\d+){2,})$")

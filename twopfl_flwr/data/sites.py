@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from twopfl_flwr.config.schema import MAX_CLASSES, MAX_CLIENTS, DatasetSettings
+from twopfl_flwr.config.compose import compose
+from twopfl_flwr.config.schema import MAX_CLASSES, MAX_CLIENTS, DatasetSettings, Scale
 from twopfl_flwr.data import decode, repeats, sheets
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.classes import UnknownClasses, check_count, renumber, unknown_classes
@@ -69,6 +70,19 @@ def read_server(settings: DatasetSettings) -> Dataset:
     path, findings = user_path(settings.test), Findings()
     found = read_all({path: open_source(path)}, settings, findings, path)
     return _harmonised(found, settings, findings, path)[path]
+
+
+def read_labelled(path: Path, classes: Sequence[str], side: int, scale: Scale | None) -> Dataset:
+    """One folder or .npz, to score a model of these classes on."""
+    settings = compose(["dataset=sites"]).dataset
+    settings = settings.but(classes=tuple(classes), size=side, common_scale=scale)
+    data = read_all({path: open_source(path)}, settings, Findings(), path)[path]
+    if unknown := unknown_classes(data, classes):
+        raise TwopflError(
+            f"{path} has classes that the model lacks: {listing(map(repr, unknown))}. Rename them "
+            f"to one of {listing(map(repr, classes))}, or move them away."
+        )
+    return repeats.prepared(renumber(data, classes), format_1=False)
 
 
 def site_paths(settings: DatasetSettings) -> dict[str, Path]:

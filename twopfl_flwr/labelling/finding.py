@@ -4,7 +4,8 @@ import logging
 import re
 from pathlib import Path
 
-from twopfl_flwr.data.columns import LIST_NAME
+from twopfl_flwr.data import lists
+from twopfl_flwr.data.lists import LIST_NAME
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.layout import SITES
 
@@ -49,7 +50,7 @@ def _newest(folder: Path) -> Path:
 
 def _when_made(path: Path) -> float:
     """Answers change a list's own time, but not that of the receipt that the run left with it."""
-    receipt = path.with_name(f".{path.name}.sha256")
+    receipt = lists.receipt(path)
     return (receipt if receipt.exists() else path).lstat().st_mtime
 
 

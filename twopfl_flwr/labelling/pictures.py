@@ -12,13 +12,10 @@ from twopfl_flwr.config.schema import Scale
 from twopfl_flwr.data import scales
 from twopfl_flwr.data.batch import read_batch
 from twopfl_flwr.data.catalogue import Catalogue
-from twopfl_flwr.data.columns import LIST_NAME
 from twopfl_flwr.data.decode import Decoded, decode_all
 from twopfl_flwr.data.files import unreadable
+from twopfl_flwr.data.lists import RUN_SCALE
 from twopfl_flwr.errors import TwopflError
-
-# Beside a list: the scale of the run that wrote it, as JSON. Other sites may have widened it.
-RUN_SCALE = f".{LIST_NAME}.scale"
 
 
 class Pictures:

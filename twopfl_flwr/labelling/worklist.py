@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from twopfl_flwr.data.catalogue import OFFERED, Catalogue
-from twopfl_flwr.data.columns import LIST_NAME
+from twopfl_flwr.data import lists
+from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.declaration import NAME
+from twopfl_flwr.data.lists import OFFERED
 from twopfl_flwr.data.matching import Matcher
 from twopfl_flwr.data.tree import CANNOT_TELL, means_no_label
 from twopfl_flwr.errors import TwopflError
@@ -86,7 +85,7 @@ class Worklist:
     def _current(self) -> Iterator[dict[str, Entry]]:
         """The entries, under the lock that a run takes to replace a list."""
         folder = self.path.parent
-        with self._threads, explained(folder), FileLock(folder / f".{LIST_NAME}.lock"):
+        with self._threads, explained(folder), lists.lock(folder):
             self._restore()
             entries = self._list.read().items()
             yield {file: one for file, one in entries if one.label or file not in self._settled}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import safetensors.torch
 import torch
@@ -15,12 +15,15 @@ from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
+from twopfl_flwr.statistics import Statistics
 from twopfl_flwr.storage import checksum
 
 FORMAT = 2
+_FAMILIARITY = "familiarity."
 Side = Annotated[PositiveCount, Field(le=16_384)]
 
 
@@ -31,13 +34,22 @@ class About(Frozen):
     classes: Annotated[tuple[str, ...], Field(min_length=2, max_length=MAX_CLASSES)]
     scales: ModelScales = ModelScales()
     adaptations: dict[str, Adaptation] = Field(default={})  # By site, in that site's copy.
+    decision: Decision = Decision()
     checksum: str | None = None  # Of the tensors and of how to apply them. Format 1 has none.
+
+
+class Usage(NamedTuple):
+    """What turns the network's outputs into a prediction."""
+
+    decision: Decision
+    familiarity: Statistics | None  # The arrays of evaluation/familiarity.py.
 
 
 def serialise(
     network: Network,
     classes: Sequence[str],
     scales: ModelScales,
+    usage: Usage,
     adaptations: dict[str, Adaptation] | None = None,
 ) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
@@ -49,7 +61,10 @@ def serialise(
         classes=tuple(classes),
         scales=scales,
         adaptations=adaptations or {},
+        decision=usage.decision,
     )
+    for name, array in (usage.familiarity or {}).items():
+        state[_FAMILIARITY + name] = torch.tensor(array, dtype=torch.float32)
     tensors = {name: tensor.cpu().clone().contiguous() for name, tensor in state.items()}
     for name, tensor in tensors.items():
         if name.endswith("num_batches_tracked"):
@@ -59,8 +74,9 @@ def serialise(
     return safetensors.torch.save(tensors, {"twopfl": about.model_dump_json(exclude_defaults=True)})
 
 
-def read(path: Path, device: torch.device) -> tuple[Network, About]:
+def read(path: Path, device: torch.device) -> tuple[Network, About, Usage]:
     about, tensors = read_tensors(path)
+    usage = take_usage(about, tensors)
     network = Network(ModelSpec(about.model, about.shape, len(about.classes)), device)
     try:
         network.model.load_state_dict(tensors)
@@ -68,7 +84,14 @@ def read(path: Path, device: torch.device) -> tuple[Network, About]:
         raise TwopflError(
             f"The weights in {path} do not fit its network. If that is your own, restore its code."
         ) from error
-    return network, about
+    return network, about, usage
+
+
+def take_usage(about: About, tensors: dict[str, torch.Tensor]) -> Usage:
+    """Leaves only the state dict in `tensors`."""
+    names = [name for name in tensors if name.startswith(_FAMILIARITY)]
+    arrays = {name.removeprefix(_FAMILIARITY): tensors.pop(name).double().numpy() for name in names}
+    return Usage(about.decision, arrays or None)
 
 
 def is_whole(path: Path) -> bool:
@@ -117,6 +140,7 @@ def _explained(path: Path) -> Iterator[None]:
 
 def _checksum(about: About, tensors: dict[str, torch.Tensor]) -> str:
     adapted = [(site, own.model_dump()) for site, own in about.adaptations.items()]
-    facts = json.dumps([about.shape, about.classes, sorted(tensors), *adapted]).encode()
+    decided = about.decision.model_dump(exclude_defaults=True).values()
+    facts = json.dumps([about.shape, about.classes, sorted(tensors), *adapted, *decided]).encode()
     values = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors))
     return checksum([facts, *values])

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.statistics import Floats
+from twopfl_flwr.statistics import Statistics
 
 _DEPTHS = (0.5, 0.75, 1)  # Of the blocks whose outputs are pooled.
 _LAST_CLASS_TOKEN = 3  # Its weight. It is the one output that pretraining shaped directly.
@@ -88,15 +88,24 @@ class Standardise(nn.Module):
         self.register_buffer("mean", torch.zeros(features))
         self.register_buffer("scale", torch.ones(features))
 
-    def fit(self, mean: Floats, variance: Floats) -> None:
-        weights = np.ones((2 * len(_DEPTHS), len(mean) // (2 * len(_DEPTHS))))
-        weights[-2] = _LAST_CLASS_TOKEN
-        scale = _NORM * weights.ravel() / np.linalg.norm(weights) / np.sqrt(variance + 1e-6)
+    def fit(self, totals: Statistics) -> None:
+        """To the number of `images`, and their features' `sum` and `squares`."""
+        mean = totals["sum"] / totals["images"].clip(1)
+        variance = (totals["squares"] / totals["images"].clip(1) - mean**2).clip(0)
+        weights = np.ones(len(mean))
+        weights[last_class_token(len(mean))] = _LAST_CLASS_TOKEN
+        scale = _NORM * weights / np.linalg.norm(weights) / np.sqrt(variance + 1e-6)
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(scale))
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
+
+
+def last_class_token(features: int) -> slice:
+    """Where it lies among this many pooled features."""
+    width = features // (2 * len(_DEPTHS))
+    return slice(features - 2 * width, features - width)
 
 
 def _pool(

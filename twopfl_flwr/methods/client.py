@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from twopfl_flwr import scoring
 from twopfl_flwr.data.images import UNLABELLED, Integers
 from twopfl_flwr.data.local import Oracle, Site
 from twopfl_flwr.errors import MethodError
+from twopfl_flwr.evaluation import scoring
 from twopfl_flwr.learning.augment import Augmentation
 from twopfl_flwr.learning.batches import batches
 from twopfl_flwr.learning.devices import pixel_budget
@@ -46,12 +46,10 @@ class Client:
         self.clock = Stopwatch()
         self.statistics: Statistics = {}  # Those common to all methods, which it counts itself.
 
-        held_out = site.held_out(task.settings.recipe.hold_out)
-        holding = task.round.hold_out or site.data.test is None
-        self._usable = site.without(held_out if holding else held_out[:0])
+        self._usable = site.usable(task.settings.recipe.hold_out, task.round.hold_out)
         counts = np.bincount(site.labels, minlength=site.classes)
         self.labels_by_class: list[int] = counts.tolist()  # With the held-out ones.
-        self.held_out = site.data.train[held_out]
+        self.held_out = site.held_out(task.settings.recipe.hold_out)
         self.images = site.images[self._usable]
         self.labels = site.labels[self._usable[self._usable < len(site.labels)]]
         self.unlabelled = self.images[len(self.labels) :]

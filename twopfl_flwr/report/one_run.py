@@ -90,7 +90,7 @@ def _of_result(result: RunResult) -> Iterator[Plot | Table]:
         [[percent(share) for share in (result.accuracy, *scores)]],
     )
 
-    held = np.array([[*site.labels_by_class, site.unlabelled] for site in result.sites])
+    held = np.array([[*(site.labels_by_class or ()), site.unlabelled] for site in result.sites])
     rows = [f"{drawing.short(site.name)} ({site.type})" for site in result.sites]
     columns = [*map(drawing.short, result.classes), "no label"]
     figure, (axes,) = drawing.panels(1, _height(len(rows)))

@@ -13,6 +13,11 @@ _LATEX = {
 }
 
 
+def as_markdown(text: str) -> str:
+    """On one line, and showing just as it is."""
+    return re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(text.split()))
+
+
 @dataclass(frozen=True)
 class Table:
     name: str  # Of its exported files.
@@ -23,14 +28,13 @@ class Table:
     def files(self) -> dict[str, bytes]:
         return {
             f"{self.name}.csv": as_csv(self.header, self.rows, first_is_file=False),
-            f"{self.name}.md": self._markdown().encode(),
+            f"{self.name}.md": self.markdown().encode(),
             f"{self.name}.tex": self._latex().encode(),
         }
 
-    def _markdown(self) -> str:
+    def markdown(self) -> str:
         def line(cells: list[str]) -> str:
-            escaped = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(c.split())) for c in cells)
-            return f"| {' | '.join(escaped)} |\n"
+            return f"| {' | '.join(map(as_markdown, cells))} |\n"
 
         return "".join(map(line, [self.header, ["---"] * len(self.header), *self.rows]))
 

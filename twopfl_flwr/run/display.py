@@ -13,9 +13,11 @@ from rich.table import Table
 from rich.text import Text
 
 from twopfl_flwr.errors import listing
-from twopfl_flwr.outcomes import RoundResult, RunResult, percent
+from twopfl_flwr.outcomes import RoundResult, RunResult, Scores, with_interval
+from twopfl_flwr.report import score_tables, tables
 
 log = logging.getLogger(__name__)
+_MOST_CLASSES = 20
 ShowRound = Callable[[RoundResult], None]
 
 
@@ -45,7 +47,8 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
         line = (
             f"{record.phase}  round {record.round}/{record.rounds}  "
-            f"accuracy {percent(record.accuracy)}%  {labelling}{minutes}:{seconds:02} left"
+            f"accuracy {with_interval(record.accuracy, record.accuracy_interval)}  "
+            f"{labelling}{minutes}:{seconds:02} left"
         )
         if record.missing:
             line += f"  without {listing(record.missing)}"
@@ -62,31 +65,13 @@ def progress(rounds: int) -> Iterator[ShowRound]:
 
 
 def show_result(result: RunResult, by_site: bool) -> None:
-    table = Table("", box=box.SIMPLE_HEAD)
-    for phase in result.phases:
-        table.add_column(Text(phase.name), justify="right")
-    phases = result.phases
-    table.add_row("Accuracy %", *(percent(phase.accuracy) for phase in phases))
-    table.add_row("LDR %", *(percent(phase.ldr) for phase in phases))
-    if any(phase.threshold is not None for phase in phases):
-        table.add_row("Pseudo-labelled %", *(percent(p.pseudo_label_ratio) for p in phases))
-        table.add_row("  of which right %", *(percent(p.pseudo_label_accuracy) for p in phases))
-        table.add_row("φ", *("–" if p.threshold is None else f"{p.threshold:.2f}" for p in phases))
-    table.add_row("Rounds", *(str(phase.rounds) for phase in phases))
-    Console().print(table)
+    shown = [score_tables.by_phase(result)] if result.phases else []
     if by_site:
-        _show_sites(result)
-    log.info(
-        "%s %.2f%%, balanced %.2f%%, macro F1 %.2f%%, AUC %s, calibration error %.2f%%, in %.0f s",
-        "Test accuracy"
-        if result.scored_on == "test set"
-        else "Accuracy on the sites' held-out labels",
-        *(100 * result.accuracy, 100 * result.balanced_accuracy, 100 * result.macro_f1),
-        "–" if result.auc is None else f"{result.auc:.3f}",
-        *(100 * result.calibration_error, result.seconds),
-    )
-    for caveat in result.caveats:
-        log.info("%s", caveat)
+        shown += filter(None, [score_tables.by_site(result), score_tables.comparison(result)])
+    for table in shown:
+        _print(table)
+    log.info("Finished in %.0f s", result.seconds)
+    show_scores(result, " ".join([result.headline, *result.caveats]), by_class=by_site)
     if result.missing:
         log.warning(
             "%s did not get the final model. Resume the run once they are back",
@@ -94,17 +79,22 @@ def show_result(result: RunResult, by_site: bool) -> None:
         )
 
 
-def _show_sites(result: RunResult) -> None:
-    table = Table("Site", "Type", box=box.SIMPLE_HEAD)
-    for heading in ("Labelled", "Unlabelled", "Scored on", "Accuracy %", "Balanced %"):
-        table.add_column(heading, justify="right")
-    for site in result.sites:
-        counts = (sum(site.labels_by_class), site.unlabelled, site.scored_on)
-        table.add_row(
-            Text(site.name),
-            site.type,
-            *(f"{n:,}" for n in counts),
-            percent(site.accuracy),
-            percent(site.balanced_accuracy),
-        )
-    Console().print(table)
+def show_scores(scores: Scores, headline: str, by_class: bool) -> None:
+    """The warnings come last, where they stay in sight."""
+    if by_class and 0 < len(scores.by_class) <= _MOST_CLASSES:
+        _print(score_tables.by_class(scores.by_class))
+    _print(score_tables.overall(scores))
+    log.info("%s", headline)
+    if point := scores.decision.operating_point:
+        log.info("%s", point)
+    for warning in scores.warnings:
+        log.warning("%s", warning)
+
+
+def _print(table: tables.Table) -> None:
+    shown = Table(title=table.title, title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    for position, heading in enumerate(table.header):
+        shown.add_column(Text(heading), justify="right" if position else "left", overflow="fold")
+    for row in table.rows:
+        shown.add_row(*map(Text, row))
+    Console(width=None if sys.stdout.isatty() else 160).print(shown)

@@ -14,6 +14,7 @@ from twopfl_flwr.layout import CHECKPOINT, MEMORY, RESULT
 from twopfl_flwr.outcomes import read_result
 from twopfl_flwr.run import checkpoint, display
 from twopfl_flwr.run.folder import RunFolder, resume_hint
+from twopfl_flwr.run.rescoring import rescore
 from twopfl_flwr.run.restore import restore_model
 from twopfl_flwr.run.training import train
 from twopfl_flwr.strategy.delivery import deliver
@@ -52,7 +53,8 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
     setup.gather()
 
     if is_finished and weights is not None:
-        kept, result = deliver(grid, setup, weights), read_result(folder.path)
+        result = read_result(folder.path)
+        kept = deliver(grid, setup, weights, result)
         result = result.but(missing=[name for name in result.missing if name not in kept])
         folder.write(RESULT, result.serialise())
     else:
@@ -61,7 +63,10 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
         log.info("Run folder: %s", folder.path)
         if not setup.state.is_trained:
             warn_if_changed(settings.recipe, "goes on")
-        result = train(grid, setup, folder, weights, started)
+        if settings.trains:
+            result = train(grid, setup, folder, weights, started)
+        else:
+            result = rescore(setup, folder, started)
     shutil.rmtree(folder.path / MEMORY, ignore_errors=True)
     display.show_result(result, by_site=deployed or settings.dataset.source == "sites")
     if settings.report:

@@ -4,12 +4,16 @@ import logging
 import time
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
-from twopfl_flwr import host, scoring
+from twopfl_flwr import host
 from twopfl_flwr.data.repeats import joint_fingerprint
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.layout import CHECKPOINT, MODEL, RESULT
+from twopfl_flwr.evaluation import intervals, scoring
+from twopfl_flwr.evaluation.intervals import Estimate
+from twopfl_flwr.evaluation.scoring import Scored
+from twopfl_flwr.layout import CARD, CHECKPOINT, MODEL, RESULT
 from twopfl_flwr.learning import devices, model_file
 from twopfl_flwr.messages import ACTIVITIES, Weights
 from twopfl_flwr.outcomes import (
@@ -19,12 +23,13 @@ from twopfl_flwr.outcomes import (
     RoundRecord,
     RoundResult,
     RunResult,
-    SiteResult,
 )
+from twopfl_flwr.report import model_card
 from twopfl_flwr.run import checkpoint
 from twopfl_flwr.run.display import ShowRound
 from twopfl_flwr.run.folder import RunFolder
-from twopfl_flwr.statistics import Statistics
+from twopfl_flwr.run.sites import site_result
+from twopfl_flwr.statistics import Floats, Statistics
 from twopfl_flwr.stopwatch import Stopwatch
 from twopfl_flwr.strategy.exchange import Exchange
 from twopfl_flwr.strategy.setup import Setup
@@ -44,37 +49,30 @@ class Recorder:
         self._clock = Stopwatch(self._ledger.timing)
         self._clock.add({"start_up": time.perf_counter() - started})
         self._awaiting_sites: RoundRecord | None = None
-        # These two are of the last round's model.
-        self._accuracy: float | None = None
-        self._details: Statistics = {}
-        self._exchange: Exchange
+        self._accuracy: Estimate | None = None  # Of the last round's model.
 
     def score(self, record: RoundRecord, weights: Weights) -> None:
         """Without a test set, the sites' replies will score this round's model."""
         with self._clock.timing("scoring"):
             self._network.load(weights)
-            if not (test := self._dataset.test):
+            if not self._dataset.test:
                 self._awaiting_sites = record
                 return
-            probabilities = scoring.predict(self._network, test)
-            self._accuracy = scoring.accuracy(scoring.hits(probabilities, test.labels))
-            if record.round == record.rounds:
-                self._details = scoring.details(probabilities, test.labels)
+            scored = Scored.of(self._network, self._dataset.scored)
+            self._accuracy = intervals.proportion(scored.moments())
         self._write_round(record)
 
-    def add(self, exchange: Exchange, ended_phase: PhaseRecord | None) -> None:
-        self._exchange, totals = exchange, exchange.totals
+    def add(self, totals: Statistics, ended_phase: PhaseRecord | None) -> None:
         if totals["seconds"].any():
             self._clock.add(dict(zip(ACTIVITIES, totals["seconds"].tolist(), strict=True)))
         self._ledger.images_trained += int(totals["images_trained"])
         if self._awaiting_sites:
-            self._accuracy, self._details = scoring.accuracy(totals["test"]), totals
+            self._accuracy = intervals.proportion(totals["test"])
             self._write_round(self._awaiting_sites)
             self._awaiting_sites = None
         if ended_phase:
-            self._ledger.phases.append(
-                PhaseResult(**ended_phase.model_dump(), accuracy=self._accuracy)
-            )
+            accuracy = scoring.fields(accuracy=self._accuracy)
+            self._ledger.phases.append(PhaseResult(**ended_phase.model_dump(), **accuracy))
 
     def save(self, weights: Weights) -> None:
         self._ledger.seconds = time.perf_counter() - self._started
@@ -82,11 +80,20 @@ class Recorder:
         # Now, so that the coordinator has the model even if the final evaluation never happens.
         if self._state.is_trained:
             self._network.load(weights)
-            self._save_model()
+            self.save_model()
 
-    def collapse(self) -> str | None:
+    def save_final(self, weights: Weights) -> None:
+        """With its decision and familiarity.
+
+        The checkpoint keeps the ledger of the last round, as resuming repeats the final evaluation.
+        """
+        saved, _ = checkpoint.read(self._folder.path / CHECKPOINT)
+        saved.decision, saved.reference = self._state.decision, self._state.reference
+        self._folder.write(CHECKPOINT, checkpoint.serialise(saved, weights))
+        self.save_model()
+
+    def collapse(self, totals: Statistics) -> str | None:
         """Judged on training labels, as a model may be sound and still fail on unlike images."""
-        totals = self._exchange.totals
         if not scoring.is_at_chance(totals["fit"]):
             return None
         fault = "The model does no better than chance, even on the images that it was trained on."
@@ -99,41 +106,49 @@ class Recorder:
             "`twopfl check --preview` that the images and labels are right."
         )
 
-    def finish(self, missing: list[str], delivered_bytes: int) -> RunResult:
-        """Save the result, whose presence marks a finished run."""
-        dataset, details, exchange = self._dataset, self._details, self._exchange
-        sites, own_data = self._state.sites, self._settings.dataset.source == "sites"
+    def result(self, assessment: Exchange, val: Floats | None, warnings: list[str]) -> RunResult:
+        """`val` holds the moments of the sites' validation splits."""
+        dataset, state, network = self._dataset, self._state, self._network
+        sites, own_data = state.sites, self._settings.dataset.source == "sites"
         fingerprints = {name: site.fingerprint for name, site in sites.items() if own_data}
-        if not (self._folder.path / MODEL).exists():
-            self._save_model()
+        details = assessment.totals
+        if dataset.test:
+            details = Scored.of(network, dataset.scored, state.decision, state.classes).details()
         if not details["confusion"].any():
             raise TwopflError(
                 "The model is saved, but no site that can score it answered. Start one with labels."
             )
-        val = exchange.totals["val"]
         if dataset.val:
-            val = scoring.hits(scoring.predict(self._network, dataset.val), dataset.val.labels)
-        result = RunResult(
-            **scoring.metrics(details).model_dump(),
+            val = Scored.of(network, [dataset.val]).moments()
+        by_site = [
+            site_result(
+                site, assessment.by_site.get(name, {}), assessment.totals, state.classes, own_data
+            )
+            for name, site in sorted(sites.items())
+        ]
+        measured = [site.name for site in by_site if site.accuracy is not None]
+        return RunResult(
+            **dict(
+                scoring.scores(details, state.classes).but(
+                    warnings=[
+                        *(warning for site in by_site for warning in site.warnings),
+                        *warnings,
+                    ],
+                    decision=state.decision,
+                )
+            ),
             format=FORMAT,
             scored_on="test set" if dataset.test else "sites",
-            val_accuracy=scoring.accuracy(val),
+            measured_at=[] if dataset.test else measured,
+            not_measured=[name for name in sorted(sites) if own_data and name not in measured],
+            **scoring.fields(val_accuracy=None if val is None else intervals.proportion(val)),
             seconds=time.perf_counter() - self._started,
             images_trained=self._ledger.images_trained,
             phases=self._ledger.phases,
-            classes=list(dataset.classes),
-            confusion=details["confusion"].astype(int).tolist(),
-            calibration=scoring.calibration(details),
-            sites=[
-                SiteResult(
-                    **site.model_dump(include=set(SiteResult.model_fields)),
-                    type=site.type,
-                    accuracy=scoring.accuracy(exchange.hits_by_site.get(name)),
-                    balanced_accuracy=scoring.balanced_accuracy(exchange.hits_by_site.get(name)),
-                )
-                for name, site in sorted(sites.items())
-            ],
-            missing=missing,
+            sites=by_site,
+            labels_by_class=np.sum([site.labels_by_class for site in sites.values()], 0).tolist(),
+            unlabelled=sum(site.unlabelled for site in sites.values()),
+            missing=[],
             timing=self._clock.seconds,
             environment={
                 **host.environment(),
@@ -143,17 +158,26 @@ class Recorder:
             repeats=dataset.repeats + sum(site.repeats for site in sites.values()),
             # A run begun in format 1 reads its data in that way, so no other would match it.
             fingerprint=None if self._state.format_1 else joint_fingerprint(dataset, fingerprints),
-            closing_bytes=exchange.bytes + delivered_bytes,
+            closing_bytes=assessment.bytes,
+        )
+
+    def finish(self, result: RunResult) -> RunResult:
+        """Save the result, whose presence marks a finished run."""
+        result = result.but(seconds=time.perf_counter() - self._started)
+        card = model_card.write(self._settings, result, self._state.shape)
+        self._folder.write(
+            CARD, model_card.with_hash(card, (self._folder.path / MODEL).read_bytes())
         )
         self._folder.write(RESULT, result.serialise())
         return result
 
-    def _save_model(self) -> None:
+    def save_model(self) -> None:
         state = self._state
-        self._folder.write(MODEL, model_file.serialise(self._network, state.classes, state.scales))
+        content = model_file.serialise(self._network, state.classes, state.scales, state.usage)
+        self._folder.write(MODEL, content)
 
     def _write_round(self, record: RoundRecord) -> None:
-        scored = RoundResult(**record.model_dump(), accuracy=self._accuracy)
+        scored = RoundResult(**record.model_dump(), **scoring.fields(accuracy=self._accuracy))
         self._folder.add_round(scored.model_dump())
         for show in self._shows:
             show(scored)

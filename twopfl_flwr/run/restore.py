@@ -33,5 +33,5 @@ def restore_model(folder: Path) -> None:
         ModelSpec(model, state.shape, len(state.classes), features), torch.device("cpu")
     )
     network.load(weights)
-    write_whole(path, model_file.serialise(network, state.classes, state.scales))
+    write_whole(path, model_file.serialise(network, state.classes, state.scales, state.usage))
     log.warning("%s was damaged or missing, and is restored from the checkpoint", path)

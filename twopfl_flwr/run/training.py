@@ -2,24 +2,30 @@
 
 import logging
 from contextlib import ExitStack
+from copy import copy
 
 from flwr.app import ArrayRecord, ConfigRecord
 from flwr.serverapp import Grid
 
+from twopfl_flwr.adaptation.site import Look
 from twopfl_flwr.client.artifacts import keep_advice
+from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.local import Site
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning import devices
+from twopfl_flwr.learning.network import initial_weights
 from twopfl_flwr.messages import Weights
 from twopfl_flwr.outcomes import RunResult
 from twopfl_flwr.run import board, display
 from twopfl_flwr.run.folder import RunFolder
 from twopfl_flwr.run.recorder import Recorder
 from twopfl_flwr.strategy import TwoPFL
+from twopfl_flwr.strategy.assessment import assess, calibrate
 from twopfl_flwr.strategy.delivery import deliver
 from twopfl_flwr.strategy.setup import Setup
+from twopfl_flwr.strategy.state import Progress
 from twopfl_flwr.strategy.transport import send_and_receive
 
 log = logging.getLogger(__name__)
@@ -40,21 +46,46 @@ def train(
         strategy = TwoPFL(setup, resumed)
         recorder = Recorder(folder, setup, shows, started)
         weights = strategy.weights(_rounds(grid, setup, strategy, recorder))
-    if fault := recorder.collapse():
+    totals = strategy.exchange.totals
+    if fault := recorder.collapse(totals):
         # The checkpoint keeps the weights. Resuming would not help, so is not offered.
         (folder.path / MODEL).unlink(missing_ok=True)
         folder.release()
         raise TwopflError(fault)
-    kept = deliver(grid, setup, weights)
+    baseline = _from_labels_only(grid, setup, weights) if settings.compare else None
+    setup.network.load(weights)
+    warnings = calibrate(setup, totals)
+    assessment = assess(setup, weights, baseline)
+    recorder.save_final(weights)
+    result = recorder.result(assessment, totals["val"], warnings)
+    kept = deliver(grid, setup, weights, result)
     # A site may have come back too late for the model.
     unserved = {client.name for client in clients.present.values()} - kept
     missing = sorted({*clients.absent(), *unserved}) if settings.engine == "deployment" else []
     if settings.dataset.source == "files":
         # The clients are done, and their cores are free.
         devices.prepare_thread(min(cores(), settings.workers or cores()))
-        keep_advice(folder.path, setup.network, Site.of("all", setup.dataset), settings)
+        everything = Site.of("all", setup.dataset)
+        keep_advice(folder.path, setup.network, everything, settings, state.usage, Look())
         devices.prepare_thread(settings.threads)
-    return recorder.finish(missing, len(kept) * weights.nbytes)
+    sent = strategy.exchange.bytes + assessment.bytes + len(kept) * weights.nbytes
+    return recorder.finish(result.but(missing=missing, closing_bytes=sent))
+
+
+def _from_labels_only(grid: Grid, setup: Setup, final: Weights) -> Weights:
+    """The same federation's model, had it no unlabelled images and no earlier model."""
+    log.info("Training on the labels only, to compare with")
+    other, masks = copy(setup), setup.network.masks
+    other.settings = setup.settings.but(method=compose(["method=labels-only"]).method)
+    other.state = setup.state.model_copy(update={"progress": Progress()})
+    first, _ = masks.split(initial_weights(setup.network.spec, setup.settings.seed))
+    strategy = TwoPFL(other, masks.join(first, masks.split(final)[1]))
+    arrays = strategy.initial_arrays
+    while not other.state.is_trained:
+        messages = strategy.configure_train(0, arrays, ConfigRecord(), grid)
+        replies = send_and_receive(grid, messages, setup.settings.timeout, setup.clients.waiting)
+        arrays = strategy.aggregate_train(0, replies)[0] or arrays
+    return strategy.weights(arrays)
 
 
 def _rounds(grid: Grid, setup: Setup, strategy: TwoPFL, recorder: Recorder) -> ArrayRecord:
@@ -77,9 +108,9 @@ def _rounds(grid: Grid, setup: Setup, strategy: TwoPFL, recorder: Recorder) -> A
             unscored = None
         if is_trained:
             if strategy.aggregate_evaluate(number, replies) is not None:
-                recorder.add(strategy.exchange, strategy.ended_phase)
+                recorder.add(strategy.exchange.totals, strategy.ended_phase)
         elif averaged := strategy.aggregate_train(number, replies)[0]:
             arrays, unscored = averaged, state.progress.last_round
-            recorder.add(strategy.exchange, strategy.ended_phase)
+            recorder.add(strategy.exchange.totals, strategy.ended_phase)
             recorder.save(strategy.weights(arrays))
     return arrays

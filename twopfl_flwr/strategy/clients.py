@@ -73,6 +73,11 @@ class ClientManager:
             )
         return True
 
+    def leave_out(self, name: str) -> None:
+        """From training. It still scores the model, and gets it."""
+        self.known[name] = self.known[name].but(left_out=True)
+        self._add({node: client for node, client in self.present.items() if client.name == name})
+
     def absent(self) -> list[str]:
         return []
 
@@ -97,9 +102,11 @@ class ClientManager:
         before = self.known.get(client.name, client)
         if before.fingerprint is not None:
             return before.fingerprint != client.fingerprint
-        counts = {"labels_by_class", "unlabelled", "held_out"}  # All that format 1 recorded.
+        counts = {"labels_by_class", "unlabelled"}  # Format 1 recorded no fingerprint.
         return before.model_dump(include=counts) != client.model_dump(include=counts)
 
     def _add(self, answers: Clients) -> None:
+        left_out = {name for name, client in self.known.items() if client.left_out}
+        answers = {n: client.but(left_out=client.name in left_out) for n, client in answers.items()}
         self.known |= {client.name: client for client in answers.values()}
         self.present = dict(sorted((self.present | answers).items(), key=lambda item: item[1].name))

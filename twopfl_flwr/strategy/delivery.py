@@ -4,21 +4,25 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from twopfl_flwr.messages import DELIVER, Delivery, Weights, to_record
+from twopfl_flwr.outcomes import RunResult
+from twopfl_flwr.report import model_card
 from twopfl_flwr.strategy.setup import Setup
 from twopfl_flwr.strategy.transport import send_and_receive
 
 
-def deliver(grid: Grid, setup: Setup, weights: Weights) -> set[str]:
+def deliver(grid: Grid, setup: Setup, weights: Weights, result: RunResult) -> set[str]:
     """Returns the clients that have kept it. Those that a protocol deals have nothing to keep."""
     settings, clients = setup.settings, setup.clients
     if settings.engine != "deployment" and settings.dataset.source != "sites":
         return set()
     present, kept = dict(clients.present), set()
-    delivery, arrays = Delivery(settings=settings, run=setup.state.name), to_record(weights)
-    messages = [
-        Message(delivery.pack(weights=arrays, **setup.attachments(node)), node, DELIVER)
-        for node in present
-    ]
+    state, arrays, messages = setup.state, to_record(weights), []
+    for node, client in present.items():
+        card = model_card.write(settings, result, state.shape, for_site=client.name)
+        body = Delivery(settings=settings, run=state.name, decision=state.decision, card=card)
+        messages.append(
+            Message(body.pack(weights=arrays, **setup.attachments(node)), node, DELIVER)
+        )
     replies = send_and_receive(grid, messages, settings.timeout, clients.waiting)
     for (node, client), reply in zip(present.items(), replies, strict=True):
         if reply.has_error():

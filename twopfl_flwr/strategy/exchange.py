@@ -1,24 +1,31 @@
 """One exchange with the clients: its messages, and the sums of its valid replies."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from flwr.app import Error, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Error, Message, RecordDict
 from numpy.typing import NDArray
 
 from twopfl_flwr import statistics
-from twopfl_flwr.learning.network import fingerprint
-from twopfl_flwr.messages import Profile, Weights, to_record, weights_in
+from twopfl_flwr.messages import Profile, Question, Weights, weight_bytes, weights_in
 from twopfl_flwr.methods import Update
-from twopfl_flwr.statistics import Declared, Floats, Statistics
+from twopfl_flwr.statistics import Declared, Statistics
 from twopfl_flwr.strategy.clients import ClientManager
-from twopfl_flwr.strategy.requests import Requests
-from twopfl_flwr.strategy.survey import Attachments
 from twopfl_flwr.strategy.transport import TIMED_OUT
 
 # Far beyond any trained weight or variance, and far below where float32 overflows.
 _LARGEST_WEIGHT = 1e9
+_NO_WEIGHTS = np.zeros(0, bool)
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What one node is to be sent. Every node's statistics have the same names and shapes."""
+
+    kind: str  # The message's type.
+    body: Question
+    arrays: Callable[[], dict[str, ArrayRecord]]  # Not called if nothing is asked of the node.
 
 
 @dataclass(frozen=True)
@@ -35,61 +42,55 @@ class InvalidReply(Exception):
 class Exchange:
     def __init__(
         self,
-        requests: Requests,
         clients: ClientManager,
-        trains: dict[int, bool],
-        weights: Weights,
-        frozen: Weights,
-        attachments: Attachments,
+        errands: dict[int, Errand],
+        variances: NDArray[np.bool_] = _NO_WEIGHTS,
     ) -> None:
-        """`trains` has each node that is present, in the order to send in."""
-        self.method, self.task, self.weights = requests.method, requests.task, weights
-        self._clients, self._sent = clients, dict[int, _Sent]()
+        """`errands` has each node that is present, in the order to send in.
+
+        `variances` marks those among the weights that an update holds.
+        """
+        self._clients, self._variances, self._sent = clients, variances, dict[int, _Sent]()
         self.totals: Statistics = {}
         self.bytes = 0  # Of weights, in either direction.
-        trained_only = {"weights": to_record(weights)}
-        whole, frozen_fingerprint = (
-            trained_only | {"frozen": to_record(frozen)},
-            fingerprint(frozen),
-        )
-        for node, train in trains.items():
-            client = clients.present[node]
-            declared = requests.of(client, train)
+        for node, errand in errands.items():
+            client, declared = clients.present[node], errand.body.statistics
             self.totals = self.totals or statistics.zeros(declared)
             if asked := {name: one for name, one in declared.items() if one.limit}:
-                task = self.task.but(statistics=asked, train=train, fingerprint=client.fingerprint)
-                # A client whose model is built with the same frozen weights needs no copy.
-                has_frozen = client.frozen == frozen_fingerprint or not len(frozen)
-                content = task.pack(**(trained_only if has_frozen else whole), **attachments(node))
-                kind = MessageType.TRAIN if train else MessageType.EVALUATE
-                self._sent[node] = _Sent(client, asked, Message(content, node, kind))
-                self.bytes += weights.nbytes + (0 if has_frozen else frozen.nbytes)
+                body = errand.body.but(statistics=asked, fingerprint=client.fingerprint)
+                content = body.pack(**errand.arrays())
+                self._sent[node] = _Sent(client, asked, Message(content, node, errand.kind))
+                self.bytes += weight_bytes(content)
         self.missing = {*clients.absent(), *(sent.client.name for sent in self._sent.values())}
-        self.sound = len(trains) - len(self._sent)  # Clients that are present and have not failed.
+        self.sound = len(errands) - len(self._sent)  # Clients that are present and have not failed.
+        self.answered: list[Profile] = []
         self.trained: list[Profile] = []
-        self.hits_by_site: dict[str, Floats | None] = {}
+        self.by_site: dict[str, Statistics] = {}
 
     @property
     def messages(self) -> list[Message]:
         return [sent.message for sent in self._sent.values()]
 
-    def read(self, replies: Iterable[Message], variances: NDArray[np.bool_]) -> Iterator[Update]:
+    def read(self, replies: Iterable[Message]) -> Iterator[Update]:
         """Yields the valid updates, and lets go of each reply once it is added."""
         for node, reply in self._in_order_sent(replies):
             sent = self._sent[node]
             if reply.has_error():
                 self._clients.failed(node, reply)
                 continue
-            self.bytes += self.weights.nbytes * ("weights" in reply.content)
+            self.bytes += 4 * len(self._variances) * ("weights" in reply.content)
             try:
-                values, weights = validate(reply.content, sent.asked, variances)
+                values, weights = validate(reply.content, sent.asked, self._variances)
             except InvalidReply as reason:
                 self._clients.drop(node, str(reason))
                 continue
             self.missing.discard(sent.client.name)
             self.sound += 1
+            self.answered.append(sent.client)
             statistics.add(self.totals, values)
-            self.hits_by_site[sent.client.name] = values.get("test")
+            self.by_site[sent.client.name] = {
+                name: array for name, array in values.items() if sent.asked[name].by_site
+            }
             if weights is not None:
                 self.trained.append(sent.client)
                 yield Update(sent.client, weights, float(values["weight"]))

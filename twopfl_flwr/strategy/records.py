@@ -3,21 +3,21 @@
 from collections.abc import Collection
 from typing import Any
 
-from twopfl_flwr import scoring
-from twopfl_flwr.messages import Profile
+from twopfl_flwr.evaluation import scoring
+from twopfl_flwr.messages import Profile, Task
 from twopfl_flwr.outcomes import PhaseRecord, RoundRecord
 from twopfl_flwr.strategy.exchange import Exchange
 
 
 def of_round(
-    exchange: Exchange, clients: Collection[Profile], rounds: int, seconds: float
+    task: Task, exchange: Exchange, clients: Collection[Profile], rounds: int, seconds: float
 ) -> RoundRecord:
-    totals, plan = exchange.totals, exchange.task.plan
-    labelling = _labelling(exchange, "pseudo_labels", clients)
+    totals, plan = exchange.totals, task.plan
+    labelling = _labelling(task, exchange, "pseudo_labels", clients)
     if not (plan.thresholds or totals["pseudo_labels"].any()):
         labelling = dict.fromkeys(labelling)
     return RoundRecord(
-        round=exchange.task.round.number,
+        round=task.round.number,
         rounds=rounds,
         phase=plan.phase,
         threshold=_mean(plan.thresholds),
@@ -35,18 +35,20 @@ def of_round(
 
 
 def of_phase(
-    exchange: Exchange, clients: Collection[Profile], name: str, rounds: int
+    task: Task, exchange: Exchange, clients: Collection[Profile], name: str, rounds: int
 ) -> PhaseRecord:
     """From the exchange that sent out the phase's final model."""
-    labelling = _labelling(exchange, "phase_pseudo_labels", clients)
-    threshold = _mean(exchange.task.phase_thresholds)
+    labelling = _labelling(task, exchange, "phase_pseudo_labels", clients)
+    threshold = _mean(task.phase_thresholds)
     return PhaseRecord(name=name, rounds=rounds, threshold=threshold, **labelling)
 
 
-def _labelling(exchange: Exchange, statistic: str, clients: Collection[Profile]) -> dict[str, Any]:
+def _labelling(
+    task: Task, exchange: Exchange, statistic: str, clients: Collection[Profile]
+) -> dict[str, Any]:
     """LDR is a share of all images, even of those at clients that the method leaves out."""
     rejected, unchecked, wrong, right = exchange.totals[statistic]
-    accepted, federation = unchecked + wrong + right, exchange.task.federation
+    accepted, federation = unchecked + wrong + right, task.federation
     ratio = accepted / max(accepted + rejected, 1)
     images = sum(client.labelled + client.unlabelled for client in clients)
     return {

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from twopfl_flwr import scoring
 from twopfl_flwr.errors import MethodError
+from twopfl_flwr.evaluation import decision, familiarity, scoring
 from twopfl_flwr.messages import ACTIVITIES, Profile, Task
 from twopfl_flwr.methods import Method
 from twopfl_flwr.statistics import Declared, Statistic
@@ -16,14 +16,15 @@ _MOST_STEPS = 100  # Times the recipe's, as a method may take more.
 class Requests:
     method: Method
     task: Task
-    is_final: bool  # The model is the last, and nobody trains.
-    sites_score: bool  # The server has no test set.
-    held_out_is_unseen: bool  # The model has not trained on the held-out labels.
+    is_final: bool = False  # The model is the last, and nobody trains.
+    sites_score: bool = False  # The server has no test set.
+    held_out_is_unseen: bool = False  # The model has not trained on the held-out labels.
+    features: int = 0  # That familiarity is judged by.
 
     def of(self, client: Profile, trains: bool) -> Declared:
         """Every client gets the same names. What it is not to send has a limit of 0."""
         # A client that the method leaves out only scores the model.
-        takes_part = client.type in self.task.settings.method.types
+        takes_part = client.takes_part(self.task.settings.method.types)
         common = self._scores(client, takes_part) | self._training(client, trains)
         own = {}
         if not self.is_final:
@@ -51,19 +52,22 @@ class Requests:
         """`fit` is measured on a sample of the labels that the model was trained on."""
         task, classes = self.task, self.task.federation.classes
         tests = self.is_final or (self.sites_score and task.round.number > 1)
+        held_out = self.held_out_is_unseen * takes_part * client.held_out
         sample = self.is_final * min(client.labelled, _FIT_SAMPLE)
-        images = {
-            "held_out": self.held_out_is_unseen * takes_part * client.held_out,
-            "test": tests * client.scored_on,
-            "val": self.is_final * client.validated_on,
-        }
         unlabelled = bool(task.phase_thresholds) * takes_part * client.unlabelled
         declared = {
-            name: Statistic(shape=(classes, 2), limit=n, exact=True) for name, n in images.items()
+            "held_out": Statistic(shape=(classes, 2), limit=held_out, exact=True),
+            "test": scoring.declare_moments(tests * client.scored_on),
+            "val": scoring.declare_moments(self.is_final * client.validated_on),
+            "fit": Statistic(shape=(classes, 2), limit=sample),
+            "fit_ranks": Statistic(shape=(classes, 3), limit=sample**2),
+            "phase_pseudo_labels": Statistic(shape=(4,), limit=unlabelled),
         }
-        declared["fit"] = Statistic(shape=(classes, 2), limit=sample)
-        declared["fit_ranks"] = Statistic(shape=(classes, 3), limit=sample**2)
-        declared["phase_pseudo_labels"] = Statistic(shape=(4,), limit=unlabelled)
-        if self.is_final and self.sites_score:
-            declared |= scoring.declare_details(classes, client.scored_on)
+        # Held-out labels calibrate the last model that has not trained on them.
+        is_last = self.is_final or not task.round.hold_out
+        unseen = is_last * held_out + self.is_final * client.validated_on
+        declared |= decision.declare(unseen, task.settings.operating_point)
+        if self.is_final and task.settings.dataset.source == "sites":
+            images = takes_part * (client.labelled + client.unlabelled)
+            declared |= familiarity.declare_sums(classes, self.features, images)
         return declared

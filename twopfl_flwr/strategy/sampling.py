@@ -28,7 +28,7 @@ def fit_to_nodes(settings: Settings, nodes: int) -> Settings:
 
 
 def of_types(present: Clients, types: Collection[ClientType]) -> Clients:
-    return {node: client for node, client in present.items() if client.type in types}
+    return {node: client for node, client in present.items() if client.takes_part(types)}
 
 
 def sample(present: Clients, share: float, seed: int, round_number: int) -> Clients:

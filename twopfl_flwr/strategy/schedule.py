@@ -42,8 +42,9 @@ class Schedule:
             stage=stage,
             stage_lengths=lengths,
             learning_rates=(start + slope * index, max(0, start + slope * (index + 1))),
-            # The last stage trains on the held-out labels too, so that none is wasted.
-            hold_out=any(planned[stage + 1 :]),
+            # The last stage trains on the held-out labels too, so that none is wasted, unless they
+            # are to set the final model's operating point.
+            hold_out=any(planned[stage + 1 :]) or bool(self._settings.operating_point.positive),
         )
 
     def observe(self, number: int, accuracy: float) -> None:

@@ -2,14 +2,18 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
 from flwr.app import ArrayRecord
 from flwr.serverapp import Grid
 
+from twopfl_flwr.adaptation.class_mix import SUMS
 from twopfl_flwr.adaptation.levels import LEVELS
+from twopfl_flwr.adaptation.site import declare
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.holdout import check_scorable
@@ -18,18 +22,30 @@ from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError
+from twopfl_flwr.evaluation import decision, likeness
 from twopfl_flwr.host import user_path
 from twopfl_flwr.learning import backbone_files, devices, earlier_model, model_file
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
-from twopfl_flwr.messages import Subject, Weights, pack_reference, to_record
+from twopfl_flwr.messages import (
+    SURVEY,
+    Federation,
+    Profile,
+    Question,
+    Subject,
+    Survey,
+    Weights,
+    pack_reference,
+    to_record,
+)
 from twopfl_flwr.run.folder import new_name, with_absolute_paths
-from twopfl_flwr.statistics import Statistics
+from twopfl_flwr.statistics import Declared
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.deployed_clients import DeployedClientManager, Register
+from twopfl_flwr.strategy.exchange import Errand, Exchange
 from twopfl_flwr.strategy.sampling import fit_to_nodes, introduce
 from twopfl_flwr.strategy.state import RunState
-from twopfl_flwr.strategy.survey import survey
+from twopfl_flwr.strategy.transport import send_and_receive
 
 log = logging.getLogger(__name__)
 
@@ -88,15 +104,19 @@ class Setup:
 
     def agree(self) -> None:
         """Refuses a federation that cannot train."""
-        introduce(self.clients.present, self.settings, self.dataset.classes)
+        decision.check(self.settings.operating_point, self.dataset.classes)
+        if self.settings.trains:
+            introduce(self.clients.present, self.settings, self.dataset.classes)
         clients = self.clients.known.values()
         if self._device.type == "cuda" and all(client.device == "cpu" for client in clients):
             log.warning(
                 "This machine has a GPU, but Flower gave it to no client. "
                 "Add client-resources-num-gpus=0.1 to --federation-config"
             )
-        check_scorable(self.dataset, (client.scored_on for client in clients))
-        if self.dataset.test is None:
+        check_scorable(
+            self.dataset, (c.scored_on + (not self.settings.trains) * c.labelled for c in clients)
+        )
+        if self.dataset.test is None and self.settings.trains:
             log.info(
                 "No test set: accuracy is measured on %d images that sites keep out of training",
                 sum(client.scored_on for client in clients),
@@ -107,25 +127,79 @@ class Setup:
 
     def build_model(self) -> None:
         settings, reference, shape = self.settings, self.state.reference, self.state.shape
-        dataset = self.dataset.with_channels(shape[2])
-        if settings.dataset.adapt and not self._resumed:
-            reference["levels"] = self._survey("levels", shape[2] * LEVELS)
-        spec, self.dataset = as_trained(settings, dataset, self._device)
+        surveys = settings.trains and not self._resumed
+        if settings.dataset.adapt and surveys:
+            reference["levels"] = self._survey("levels", shape[2] * LEVELS).totals
+        spec, self.dataset = as_trained(
+            settings, self.dataset.with_channels(shape[2]), self._device
+        )
         self.network = Network(spec, self._device)
         if self._resumed:
             return
         self.network.load(initial_weights(spec, settings.seed))
-        if standardise := self.network.model.standardise:
-            totals = reference["features"] = self._survey("features", len(standardise.mean))
-            images = totals.pop("images").clip(1)
-            mean = totals.pop("sum") / images
-            standardise.fit(mean, (totals.pop("squares") / images - mean**2).clip(0))
-            totals["scale"] = standardise.scale.double().cpu().numpy()
-            if not settings.dataset.adapt:
-                del reference["features"]
+        if surveys:
+            self._survey_features()
         if settings.init:
             path = model_file.locate(user_path(settings.init))
             earlier_model.load_into(self.network, self.state.classes, path)
+
+    def _survey_features(self) -> None:
+        """Standardises them, and leaves out the sites that hold another kind of picture."""
+        settings, reference = self.settings, self.state.reference
+        standardise = self.network.model.standardise
+        width = len(standardise.mean) if standardise else 0
+        if settings.dataset.source == "sites":
+            survey = self._survey("appearance", likeness.width(settings.model, width))
+            reference["appearance"] = survey.totals
+        elif not standardise:
+            return
+        survey = self._survey("features", width)
+        for name, own in survey.by_site.items():
+            if own.get("likeness") == likeness.FOREIGN and not self.clients.known[name].labelled:
+                log.warning("%s holds another kind of picture, so it is left out of training", name)
+                self.clients.leave_out(name)
+        if standardise:
+            standardise.fit(totals := survey.totals)
+            if settings.dataset.adapt:
+                scale = standardise.scale.double().cpu().numpy()
+                reference["features"] = {name: totals[name] for name in SUMS} | {"scale": scale}
+
+    def federation(self) -> Federation:
+        types = self.settings.method.types
+        used = [client for client in self.clients.known.values() if client.takes_part(types)]
+        labels = [[0] * len(self.state.classes), *(client.labels_by_class for client in used)]
+        return Federation(
+            labels_by_class=np.sum(labels, 0).tolist(),
+            unlabelled=sum(client.unlabelled for client in used),
+        )
+
+    def ask(
+        self,
+        kind: str,
+        body: Question,
+        declare: Callable[[Profile], Declared],
+        arrays: dict[str, ArrayRecord] | None = None,
+    ) -> Exchange:
+        """Sums outside a round. It asks again, as a round does, until enough clients answer."""
+        clients, trains = self.clients, isinstance(body, Survey)
+
+        def attachments(node: int) -> dict[str, ArrayRecord]:
+            return (arrays or {}) | self.attachments(node)
+
+        while True:
+            clients.await_quorum(self.settings.method.first_types if trains else ("III",))
+            errands = {
+                node: Errand(kind, body.but(statistics=declare(client)), partial(attachments, node))
+                for node, client in clients.present.items()
+            }
+            exchange = Exchange(clients, errands)
+            replies = send_and_receive(
+                self._grid, exchange.messages, self.settings.timeout, clients.waiting
+            )
+            deque(exchange.read(replies), maxlen=0)
+            labels_lost = trains and not any(c.labelled for c in clients.present.values())
+            if clients.round_stands(self.state.rounds + 1, exchange.sound, labels_lost):
+                return exchange
 
     def weights(self, resumed: Weights | None) -> Weights:
         """Those to start from. The network completes a format 1 checkpoint of a custom model."""
@@ -146,8 +220,9 @@ class Setup:
             log.info("Sending the backbone to %s: %.0f MB", client.name, len(content) / 1e6)
         return records
 
-    def _survey(self, subject: Subject, width: int) -> Statistics:
-        return survey(self._grid, self.settings, self.clients, self.attachments, subject, width)
+    def _survey(self, subject: Subject, width: int) -> Exchange:
+        body = Survey(settings=self.settings, run=self.state.name, subject=subject)
+        return self.ask(SURVEY, body, lambda client: declare(self.settings, subject, client, width))
 
     def _adopt(self, state: RunState) -> None:
         """The settings carry what the run has fixed for all its sites to them."""

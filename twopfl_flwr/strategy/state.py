@@ -6,7 +6,9 @@ from pydantic import BaseModel, Field, JsonValue
 
 from twopfl_flwr.config.schema import Scale
 from twopfl_flwr.data.scales import ModelScales
-from twopfl_flwr.messages import Profile
+from twopfl_flwr.evaluation.decision import Decision
+from twopfl_flwr.learning.model_file import Usage
+from twopfl_flwr.messages import FAMILIARITY, Profile
 from twopfl_flwr.outcomes import PhaseResult, RoundRecord
 from twopfl_flwr.strategy.schedule import EarlyStopping
 
@@ -18,6 +20,7 @@ class Progress(BaseModel):
     )  # Its arrays, which are saved as tensors.
     stopping: EarlyStopping = EarlyStopping()
     thresholds: list[float] | None = None  # The last that were used.
+    losses: list[float] | None = None  # By temperature, before held-out labels were trained on.
     phase_began: int = 1  # The first round of the current phase.
     last_round: RoundRecord | None = None
 
@@ -42,6 +45,7 @@ class RunState(BaseModel):
     common_scale: Scale | None = None
     backbone: str | None = None  # The hash of a frozen backbone's weights.
     reference: dict[str, Any] = Field(default={}, exclude=True)  # It is saved as tensors.
+    decision: Decision = Decision()  # Of the final model.
     format_1: bool = False  # It began in that format, and keeps to its splits and its scaling.
 
     @property
@@ -52,6 +56,10 @@ class RunState(BaseModel):
     def is_trained(self) -> bool:
         last = self.progress.last_round
         return last is not None and last.round == last.rounds
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(self.decision, self.reference.get(FAMILIARITY))
 
     @property
     def scales(self) -> ModelScales:

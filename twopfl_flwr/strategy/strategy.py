@@ -9,16 +9,18 @@ from itertools import chain
 from typing import Self
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import nn
 
-from twopfl_flwr import methods, scoring
-from twopfl_flwr.messages import Federation, Plan, Profile, Task, Weights, from_record, to_record
+from twopfl_flwr import methods
+from twopfl_flwr.evaluation import familiarity, intervals, scoring
+from twopfl_flwr.learning.network import fingerprint
+from twopfl_flwr.messages import Plan, Profile, Task, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord
 from twopfl_flwr.strategy import method_checks, records
-from twopfl_flwr.strategy.exchange import Exchange
+from twopfl_flwr.strategy.exchange import Errand, Exchange
 from twopfl_flwr.strategy.requests import Requests
 from twopfl_flwr.strategy.sampling import of_types, sample
 from twopfl_flwr.strategy.schedule import Schedule
@@ -44,7 +46,11 @@ class TwoPFL(Strategy):
         self._class_bias = masks.class_bias[~masks.frozen]
         trained, self._frozen = masks.split(setup.weights(weights))
         self.initial_arrays = to_record(trained)
-        self.exchange: Exchange  # The latest.
+        # The latest, and what it was sent with.
+        self.exchange: Exchange
+        self.task: Task
+        self._sent_method: methods.Method
+        self._sent_weights: Weights
         self.ended_phase: PhaseRecord | None = None  # The one whose final model it judged.
         self.is_finished = False
         # Of the attempts at the current round.
@@ -103,8 +109,8 @@ class TwoPFL(Strategy):
         if self._state.is_trained:
             return None, None
         exchange, progress = self.exchange, self._progress
-        method, task = exchange.method, exchange.task
-        updates = exchange.read(replies, self._variances)
+        method, task = self._sent_method, self.task
+        updates = exchange.read(replies)
         first = next(updates, None)
         average = method.aggregate(task.round, chain([first], updates)) if first else None
         deque(updates, maxlen=0)  # The method need not have read them all.
@@ -119,10 +125,12 @@ class TwoPFL(Strategy):
         progress.thresholds = task.plan.thresholds or progress.thresholds
         if (accuracy := scoring.accuracy(exchange.totals["held_out"])) is not None:
             self._schedule.observe(task.round.number, accuracy)
+        if exchange.totals["losses"].any():
+            progress.losses = exchange.totals["losses"].tolist()
         seconds, self._started = time.perf_counter() - (self._started or 0), None
         known = self._clients.known.values()
-        progress.last_round = records.of_round(exchange, known, len(self._schedule), seconds)
-        weights = exchange.weights.copy()
+        progress.last_round = records.of_round(task, exchange, known, len(self._schedule), seconds)
+        weights = self._sent_weights.copy()
         if average is not None:
             weights = method_checks.weights(average, weights)
         weights[self._class_bias] = 0 if (bias := method.class_bias()) is None else bias
@@ -146,17 +154,13 @@ class TwoPFL(Strategy):
     ) -> MetricRecord | None:
         if self.is_finished or not self._state.is_trained:
             return None
-        deque(self.exchange.read(replies, self._variances), maxlen=0)
+        deque(self.exchange.read(replies), maxlen=0)
         self.is_finished = self._settle(labels_lost=False)
-        accuracy = scoring.accuracy(self.exchange.totals["test"])
-        return _metrics(accuracy=accuracy) if self.is_finished else None
+        accuracy = intervals.proportion(self.exchange.totals["test"])
+        return _metrics(accuracy=accuracy and accuracy.value) if self.is_finished else None
 
     def _method(self) -> methods.Method:
-        used = [c for c in self._clients.known.values() if c.type in self._settings.method.types]
-        federation = Federation(
-            labels_by_class=np.sum([client.labels_by_class for client in used], 0).tolist(),
-            unlabelled=sum(client.unlabelled for client in used),
-        )
+        federation = self._setup.federation()
         method = methods.create(self._settings, federation, self._progress.method)
         method.memory = deepcopy(self._progress.memory)  # The round may have to be sent again.
         return method
@@ -196,10 +200,27 @@ class TwoPFL(Strategy):
             is_final=self._state.is_trained,
             sites_score=self._setup.dataset.test is None,
             held_out_is_unseen=done > 0 and self._schedule.round(done).hold_out,
+            features=familiarity.width(self._setup.network) if self._state.is_trained else 0,
         )
-        self.exchange = Exchange(
-            requests, self._clients, trains, _vector(arrays), self._frozen, self._setup.attachments
+        self.task, self._sent_method, self._sent_weights = task, method, _vector(arrays)
+        trained_only = {"weights": to_record(self._sent_weights)}
+        whole, frozen = (
+            trained_only | {"frozen": to_record(self._frozen)},
+            fingerprint(self._frozen),
         )
+
+        def errand(node: int, train: bool) -> Errand:
+            client = self._clients.present[node]
+            # A client whose model is built with the same frozen weights needs no copy.
+            weights = trained_only if frozen in (None, client.frozen) else whole
+            return Errand(
+                MessageType.TRAIN if train else MessageType.EVALUATE,
+                task.but(statistics=requests.of(client, train), train=train),
+                lambda: weights | self._setup.attachments(node),
+            )
+
+        errands = {node: errand(node, train) for node, train in trains.items()}
+        self.exchange = Exchange(self._clients, errands, self._variances)
         return self.exchange.messages
 
     def _settle(self, labels_lost: bool) -> bool:
@@ -209,10 +230,10 @@ class TwoPFL(Strategy):
         if not self._clients.round_stands(number, exchange.sound, labels_lost):
             return False
         exchange.bytes, self._bytes, self.ended_phase = self._bytes, 0, None
-        if progress.last_round and self._ends_phase(exchange.task.plan):
+        if progress.last_round and self._ends_phase(self.task.plan):
             name, rounds = progress.last_round.phase, number - progress.phase_began
             self.ended_phase = records.of_phase(
-                exchange, self._clients.known.values(), name, rounds
+                self.task, exchange, self._clients.known.values(), name, rounds
             )
             progress.phase_began = number
         return True

@@ -3,15 +3,15 @@
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+import torch
+from numpy.typing import ArrayLike
 
-from twopfl_flwr.adaptation.levels import table
 from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.config import saved
 from twopfl_flwr.data.declaration import read_declaration
@@ -20,19 +20,25 @@ from twopfl_flwr.data.images import Images, Pixels
 from twopfl_flwr.data.npz import as_images, read_arrays
 from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.scales import ModelScales
+from twopfl_flwr.data.sites import read_labelled
 from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import DataProblems, TwopflError, listing
+from twopfl_flwr.evaluation import scoring
+from twopfl_flwr.evaluation.scoring import Scored
 from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import CONFIG, MODEL, RESULT, SITES
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.devices import select_devices
+from twopfl_flwr.learning.model_file import Usage
 from twopfl_flwr.learning.network import Network
-from twopfl_flwr.outcomes import read_result
+from twopfl_flwr.outcomes import Scores, read_result
 from twopfl_flwr.run.restore import restore_model
+from twopfl_flwr.use.predictor import Predictor
 from twopfl_flwr.use.reader import FileReader
 
 log = logging.getLogger(__name__)
 _BATCH = 256
+_MANY_UNFAMILIAR = 0.2
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Model:
     classes: tuple[str, ...]
     scales: ModelScales
     adaptations: dict[str, Adaptation]  # By site, if this is a site's own copy.
+    usage: Usage
     folder: Path  # That its file is in.
 
     @classmethod
@@ -49,8 +56,8 @@ class Model:
         if (path := user_path(run)).is_dir():
             restore_model(path)
             path /= MODEL
-        network, about = model_file.read(path, select_devices(device)[0])
-        return cls(network, about.classes, about.scales, about.adaptations, path.parent)
+        network, about, usage = model_file.read(path, select_devices(device)[0])
+        return cls(network, about.classes, about.scales, about.adaptations, usage, path.parent)
 
     def predict(
         self, images: str | PathLike[str] | ArrayLike, site: str | None = None
@@ -75,10 +82,35 @@ class Model:
             files, problems, declared = list(found.images), found.problems, found.declared
         if not files:
             raise DataProblems(path, problems)
-        reader = FileReader(root, declared, self.scales, site)
-        pixels = reader.read(files, self.network.spec.shape[:2])
-        probabilities = self._infer(_batches(pixels), site)
-        return Predictions(reader.files, self.classes, probabilities, problems + reader.finish())
+        made = self._predict_listed(FileReader(root, declared, self.scales, site), files, site)
+        return replace(made, problems=problems + made.problems)
+
+    def evaluate(self, data: str | PathLike[str], site: str | None = None) -> Scores:
+        """On a labelled folder or .npz: its test split if it has one, or else every label."""
+        path, side = user_path(data), max(self.network.spec.shape[:2])
+        dataset = read_labelled(path, self.classes, side, self.scales.for_site(site))
+        parts = dataset.scored or [part.only_labelled() for part in dataset.splits.values()]
+        if not (parts := list(filter(None, parts))):
+            raise TwopflError(f"{path} has no labels. Label some images, or use `twopfl predict`.")
+        if dataset.folder:
+            reader = FileReader(path, read_declaration(path), self.scales, site)
+            files = [file for part in parts for file in part.images.names()]
+            found = self._predict_listed(reader, files, site)
+        else:
+            found = self._predict_arrays({str(n): p.images for n, p in enumerate(parts)}, site)
+        if found.problems:
+            raise DataProblems(path, found.problems)
+        scored = Scored.against(parts, found.probabilities.astype(float), found.positions)
+        warnings = []
+        if not dataset.scored and self._was_trained_on(path):
+            warnings.append(
+                "The model was trained on these labels, so the scores are too high. Score it on "
+                "other patients' images."
+            )
+        if (share := found.unfamiliar.mean()) > _MANY_UNFAMILIAR:
+            warnings.append(f"{share:.0%} of these images are unlike those it was trained on.")
+        result = scoring.scores(scored.details(), self.classes)
+        return result.but(warnings=warnings, decision=self.usage.decision)
 
     def export(self, path: str | PathLike[str], site: str | None = None) -> None:
         from twopfl_flwr.use.onnx_file import export
@@ -86,7 +118,7 @@ class Model:
         scales = self.scales
         if site in scales.by_site:
             scales = scales.but(shared=scales.by_site[site], by_site={})
-        export(self.network, self.classes, scales, self.adaptation(site), user_path(path))
+        export(self._predictor(site), self.network, self.classes, scales, user_path(path))
 
     def adaptation(self, site: str | None) -> Adaptation:
         """That site's, from this file or from the copy that a simulated site left beside it."""
@@ -120,6 +152,22 @@ class Model:
             site,
         )
 
+    def _was_trained_on(self, path: Path) -> bool:
+        """As far as the run's folder tells."""
+        if not (self.folder / CONFIG).exists():
+            return False
+        root = saved.read(self.folder / CONFIG).dataset.root
+        return root is not None and path.resolve().is_relative_to(root)
+
+    def _predictor(self, site: str | None) -> Predictor:
+        return Predictor(self.network.spec, self.classes, self.usage, self.adaptation(site))
+
+    def _predict_listed(
+        self, reader: FileReader, files: list[str], site: str | None
+    ) -> Predictions:
+        found = self._infer(_batches(reader.read(files, self.network.spec.shape[:2])), site)
+        return replace(found, files=reader.files, problems=reader.finish())
+
     def _predict_arrays(self, arrays: dict[str, Images], site: str | None) -> Predictions:
         size = self.network.spec.shape[:2]
         batches = (
@@ -128,18 +176,22 @@ class Model:
             for start in range(0, len(images), _BATCH)
         )
         names = [f"{name}[{row}]" for name, images in arrays.items() for row in range(len(images))]
-        return Predictions(names, self.classes, self._infer(batches, site))
+        return replace(self._infer(batches, site), files=names)
 
-    def _infer(self, batches: Iterable[Images], site: str | None) -> NDArray[np.float32]:
-        channels, parts = self.network.spec.shape[2], [np.empty((0, len(self.classes)), "f4")]
-        own = self.adaptation(site)
+    def _infer(self, batches: Iterable[Images], site: str | None) -> Predictions:
+        network, predictor = self.network, self._predictor(site)
+        probabilities, unfamiliar = (
+            [torch.empty(0, len(self.classes))],
+            [torch.empty(0, dtype=torch.bool)],
+        )
         for batch in batches:
-            images = batch.with_channels(channels)
-            logits, _ = self.network.infer(
-                images.with_levels(table(own.levels)) if own.levels else images
-            )
-            parts.append((logits + logits.new_tensor(own.bias or 0)).softmax(1).cpu().numpy())
-        return np.concatenate(parts)
+            pixels = torch.from_numpy(batch.with_channels(network.spec.shape[2]).pixels())
+            logits, features = network.infer(Images.of(predictor.adapt(pixels).numpy()))
+            shares, odd, _ = predictor(pixels, logits.cpu(), features.cpu())
+            probabilities.append(shares)
+            unfamiliar.append(odd)
+        columns = torch.cat(probabilities).numpy(), torch.cat(unfamiliar).numpy()
+        return Predictions([], self.classes, *columns, self.usage.decision)
 
 
 def _batches(pixels: Iterator[Pixels]) -> Iterator[Images]:

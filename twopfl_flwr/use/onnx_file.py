@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from twopfl_flwr.adaptation.levels import LEVELS, table
-from twopfl_flwr.adaptation.stored import Adaptation
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning.models import Classifier
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.storage import write_whole
+from twopfl_flwr.use.predictor import Predictor
 
 _PREPARATION = (
     "images: uint8, (n, height, width, channels), RGB if 3 channels. Resize others to this size "
@@ -24,25 +24,17 @@ _PREPARATION = (
 
 
 class _FromPixels(nn.Module):
-    def __init__(self, model: nn.Module, adaptation: Adaptation) -> None:
+    def __init__(self, model: Classifier, predictor: Predictor) -> None:
         super().__init__()
-        self.model = model
-        self._bias = torch.tensor(adaptation.bias) if adaptation.bias else None
-        self._table = torch.from_numpy(table(adaptation.levels)) if adaptation.levels else None
+        self.model, self.predictor = model, predictor
 
-    def forward(self, images: Tensor) -> Tensor:
-        if self._table is not None:
-            images = self._table.flatten()[images.long() + LEVELS * torch.arange(len(self._table))]
-        logits: Tensor = self.model(images.permute(0, 3, 1, 2).float() / 255)
-        return (logits if self._bias is None else logits + self._bias).softmax(1)
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        scaled = self.predictor.adapt(images).permute(0, 3, 1, 2).float() / 255
+        return self.predictor.forward(images, *self.model.logits_and_features(scaled))
 
 
 def export(
-    network: Network,
-    classes: Sequence[str],
-    scales: ModelScales,
-    adaptation: Adaptation,
-    path: Path,
+    predictor: Predictor, network: Network, classes: Sequence[str], scales: ModelScales, path: Path
 ) -> None:
     if path.suffix.lower() != ".onnx":
         raise TwopflError(f"{path} does not end in .onnx. Choose a name that does.")
@@ -54,10 +46,10 @@ def export(
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _FromPixels(model, adaptation).eval(),
+                _FromPixels(model, predictor).eval(),
                 (example,),
                 input_names=["images"],
-                output_names=["probabilities"],
+                output_names=["probabilities", "unfamiliar", "label"],
                 dynamic_shapes=({0: "n"},),
                 verbose=False,
             )

@@ -24,7 +24,7 @@ class FileReader:
         self, root: Path, declared: Declaration, model: ModelScales, site: str | None
     ) -> None:
         self._root, self._declared, self._model = root, declared, model
-        self._scale = declared.range or model.by_site.get(site or "") or model.shared
+        self._scale = declared.range or model.for_site(site)
         self.files: list[str] = []  # Those that have been yielded.
         self._problems: list[str] = []
         self._documents: list[str] = []
