@@ -48,7 +48,9 @@ def one_seed(fashion, seed: int, words: list[str]) -> list[float]:
         for number, (share, quota) in enumerate(zip(shares, quotas, strict=True)):
             path = first.folder / f"sites/site-{number}/label-next.csv"
             rows = list(csv.DictReader(path.read_text().splitlines())) if quota else []
-            listed.append([int(row["file"]) for row in rows[:quota]])
+            listed.append(
+                [int(row["file"]) for row in rows if row["purpose"] == "training"][:quota]
+            )
             drawn.append(len(share.labelled) + rng.permutation(len(share.unlabelled))[:quota])
         runs = [first, run(drawn, f"{scratch}/1"), run(listed, f"{scratch}/2")]
     return [finished.result.accuracy for finished in runs]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.folders import CLASSES, class_folders, loose, picture, save, three_sites
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.data import batch, catalogue, sheets
+from twopfl_flwr.data import batch, catalogue, holdout, sheets
 from twopfl_flwr.data.catalogue import Catalogue
 from twopfl_flwr.data.check import Check
 from twopfl_flwr.data.findings import Findings
@@ -236,7 +236,7 @@ def test_labels_from_a_list_change_neither_test_set_nor_held_out_labels(tmp_path
         forget_data()
         data = server_data(compose(["dataset=files", f"dataset.root={tmp_path}"]).dataset, False)
         site = Site.of("site", data)
-        return data.test.images.names(), site.images[site.held_out(0.2)].names(), len(site.labels)
+        return data.test.images.names(), site.held_out(0.2).images.names(), len(site.labels)
 
     before = scored_on()
     rows = "".join(f"Unlabelled/{file},{name},\n" for file, name in truth.items())
@@ -335,8 +335,10 @@ def test_a_group_stays_on_one_side_of_every_split(rows):
 
     site = Site.of("site", Dataset(("a", "b", "c"), data, None, None))
     own = site.data.train.groups
-    withheld = np.delete(np.arange(len(own)), site.without(site.held_out(0.3)))
-    assert set(own[site.held_out(0.3)]) == set(own[withheld])
+    withheld = np.delete(np.arange(len(own)), site.usable(0.3))
+    scored, held_out, _ = holdout.reserve(site.data, 0.3)
+    assert set(own[scored]) | set(own[held_out]) == set(own[withheld])
+    assert not set(own[scored]) & set(own[held_out])
     assert not set(own[withheld]) & set(np.delete(own, withheld))
 
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.holdout import reserve
 from twopfl_flwr.data.images import Dataset, Images, Labelled
-from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.partition import partition, type_counts
 from twopfl_flwr.errors import TwopflError
 
@@ -118,7 +118,8 @@ def test_an_impossible_split_is_explained(changes, message):
 def test_holding_out_leaves_every_class_a_label(labels, share):
     labels = np.array(labels, np.int64)
     train = Labelled(Images.of(np.zeros((len(labels), 1, 1), np.uint8)), labels)
-    site = Site("site", Dataset(tuple("abcde"), train, None, None))
-    held_out = site.held_out(share)
-    assert len(set(held_out)) == len(held_out) <= round(share * len(labels))
+    scored, decides, _ = reserve(Dataset(tuple("abcde"), train, None, None), share)
+    held_out = np.append(scored, decides)
+    assert len(set(held_out)) == len(held_out)
+    assert max(len(scored), len(decides)) <= round(share * len(labels))
     assert set(np.delete(labels, held_out)) == set(labels)

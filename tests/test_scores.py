@@ -84,7 +84,8 @@ def test_copies_at_another_site_score_nothing(run, tmp_path):
     data = three_sites(tmp_path / "data")
     north = sites(data).members["north"]
     shutil.copy(
-        data / "north" / holdout.evaluation_split(north, 0.1)[0].images.names()[0], data / "east/x.png"
+        data / "north" / holdout.evaluation_split(north, 0.1)[0].images.names()[0],
+        data / "east/x.png",
     )
     class_folders(data / "south/test", 3, seed=19)
     result = run("dataset=sites", f"dataset.root={data}").result

@@ -14,6 +14,7 @@ from sklearn import metrics
 
 from tests.conftest import BRIEF
 from tests.folders import CLASSES, loose, picture, save, three_sites
+from tests.test_scores import details
 from twopfl_flwr.api import Arrays, Model, Run, TwopflError, train
 from twopfl_flwr.data.sheets import as_csv, as_written
 from twopfl_flwr.evaluation import scoring
@@ -33,7 +34,7 @@ def test_scores_agree_with_medmnist_and_scikit_learn(classes, task):
     logits = rng.normal(size=(500, classes)).round() + np.eye(classes)[labels]
     probabilities = torch.from_numpy(logits).softmax(1).numpy().round(6)
     found, predicted = (
-        scoring.metrics(scoring.details(probabilities, labels)),
+        scoring.scores(details(probabilities, labels), "abcde"[:classes]),
         probabilities.argmax(1),
     )
     assert found.auc == pytest.approx(getAUC(labels, probabilities, task))
@@ -47,7 +48,7 @@ def test_scores_agree_with_medmnist_and_scikit_learn(classes, task):
 
 def test_calibration_error_is_the_gap_between_confidence_and_accuracy():
     probabilities = np.array([[0.9, 0.1, 0]] * 10 + [[0.3, 0.7, 0]] * 30)
-    found = scoring.metrics(scoring.details(probabilities, np.array([0] * 5 + [1] * 35)))
+    found = scoring.scores(details(probabilities, np.array([0] * 5 + [1] * 35)), "abc")
     assert found.calibration_error == pytest.approx((10 * 0.4 + 30 * 0.3) / 40)
     assert found.recall == [1, pytest.approx(30 / 35), None]
 
