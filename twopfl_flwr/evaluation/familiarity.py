@@ -1,7 +1,8 @@
 """Marks images that are unlike those which the model was trained on.
 
 An image is unfamiliar if its features, scaled to unit length, are far from every class by
-Mahalanobis distance (Lee et al., 2018; Müller and Hein, 2025). Classes are the predicted ones, so
+Mahalanobis distance (Lee et al., 2018; Müller and Hein, 2025), or if its features are unusually
+large. The first knows objects and the second textures. Classes are the predicted ones, so
 unlabelled images count too. Two thirds of the patients give the means and the covariance, and the
 others show how far a new image of a site's own may lie.
 """
@@ -21,16 +22,19 @@ from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 
 _MOST_FEATURES, _MOST_IMAGES = 512, 3000
 _SHRINKAGE = 0.05
-_FAMILIAR = 0.98  # Of the images of the site that lies farthest out.
+_FAMILIAR = 0.97  # Of the images of the site that lies farthest out.
 _SITES = 0.95  # Among many small sites, the very farthest would only be the unluckiest.
-_LIMITS = 2 ** np.linspace(-4, 12, 801)  # Of squared distance for each feature.
+_LIMITS = 2 ** np.linspace(-10, 12, 1101)  # Of a mean square.
+# The limit on distance is eased where a random direction lies this many times beyond it, or more.
+_ROOM = 1.8
+_SIZE_MARGIN = 1.25
 _BLANK = 2  # Levels between an image's darkest and lightest pixel.
 
 
 class Familiarity(nn.Module):
     whitening: Tensor
     means: Tensor  # Whitened.
-    limit: Tensor
+    limit: Tensor  # For each of `distances`.
 
     def __init__(self, spec: ModelSpec, arrays: Statistics) -> None:
         super().__init__()
@@ -43,12 +47,16 @@ class Familiarity(nn.Module):
         return cls(spec, arrays) if arrays else None
 
     def distances(self, features: Tensor) -> Tensor:
+        """For each image, from the nearest class and from zero."""
         points = embed(self._spec, features) @ self.whitening
         lengths = points.square().sum(1, keepdim=True) + self.means.square().sum(1)
-        return (lengths - 2 * points @ self.means.T).amin(1) / len(self.whitening)
+        nearest = (lengths - 2 * points @ self.means.T).amin(1) / len(self.whitening)
+        if self._spec.model.name == "pretrained":
+            features = features[:, : last_class_token(features.shape[1]).start]
+        return torch.stack([nearest, features.float().square().mean(1)], 1)
 
     def forward(self, features: Tensor) -> Tensor:
-        return ~(self.distances(features) <= self.limit)  # NaN is unfamiliar too.
+        return ~(self.distances(features) <= self.limit).all(1)  # NaN is unfamiliar too.
 
 
 def is_blank(pixels: Tensor) -> Tensor:
@@ -105,7 +113,7 @@ def fit(totals: Statistics) -> Statistics | None:
         return None
     covariance = (scatter + _SHRINKAGE * spread * np.eye(len(scatter))) / counts.sum()
     whitening = np.linalg.inv(np.linalg.cholesky(covariance)).T
-    return {"whitening": whitening, "means": means @ whitening, "limit": np.array(np.inf)}
+    return {"whitening": whitening, "means": means @ whitening, "limit": np.full(2, np.inf)}
 
 
 def fit_centrally(network: Network, data: Labelled) -> Statistics | None:
@@ -117,18 +125,22 @@ def fit_centrally(network: Network, data: Labelled) -> Statistics | None:
 
 
 def declare_reach(takes_part: bool) -> Statistic:
-    return Statistic(shape=(len(_LIMITS),), limit=takes_part)
+    return Statistic(shape=(2, len(_LIMITS)), limit=2 * takes_part)
 
 
 def reach(spec: ModelSpec, fitted: Statistics, features: Tensor) -> Floats:
     """One site's vote for the limit. A sum of votes does not say whose each is."""
     distances = Familiarity(spec, fitted).distances(features.cpu())
-    farthest = np.quantile(distances.nan_to_num().numpy(), _FAMILIAR, method="higher")
-    return np.eye(1, len(_LIMITS), int(_LIMITS[:-1].searchsorted(farthest))).ravel()
+    farthest = np.quantile(distances.nan_to_num().numpy(), _FAMILIAR, axis=0, method="higher")
+    steps = _LIMITS[:-1].searchsorted(farthest)
+    return np.asarray(steps[:, None] == np.arange(len(_LIMITS)), float)
 
 
 def with_limit(fitted: Statistics, votes: Floats) -> Statistics | None:
     if not votes.any():
         return None
-    step = votes.cumsum().searchsorted(_SITES * votes.sum())
-    return fitted | {"limit": np.array(_LIMITS[step])}
+    distance, size = (_LIMITS[one.cumsum().searchsorted(_SITES * one.sum())] for one in votes)
+    whitening, means = fitted["whitening"], fitted["means"]
+    at_random = np.square(whitening).mean() + np.square(means).mean(1).min()
+    distance *= max(1, at_random / (_ROOM * distance)) ** 0.25
+    return fitted | {"limit": np.array([distance, _SIZE_MARGIN * size])}

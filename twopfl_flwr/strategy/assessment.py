@@ -72,7 +72,7 @@ def assess(
     """`baseline` is the model from labels only. `trained_at` is for a model of another run's."""
     settings, state = setup.settings, setup.state
     fitted = state.reference.get(FAMILIARITY)
-    sets_limit = bool(fitted and np.isinf(fitted["limit"]))
+    sets_limit = bool(fitted and np.isinf(fitted["limit"]).any())
     scope = Scope(settings, setup.dataset.test is None, sets_limit, trained_at)
     body = Assessment(
         settings=settings,
