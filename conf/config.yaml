@@ -16,6 +16,7 @@ threshold:
 class_shares: null
 operating_point: {positive: null, sensitivity: null, specificity: null}
 compare: false
+privacy: {secure_aggregation: null, epsilon: null, delta: 1.0e-5}
 participation: 1.0
 seed: 0
 search: false

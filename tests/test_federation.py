@@ -40,7 +40,9 @@ def test_a_run_learns_and_records_itself(run):
     assert validate(OmegaConf.load(job.folder / "config.yaml")).rounds == (4, 2, 2)
 
     model = ModelSpec(Model(name="compact"), (8, 8, 1), 10).build().eval()
-    model.load_state_dict(safetensors.torch.load(job.model))
+    unused = model.load_state_dict(safetensors.torch.load(job.model), strict=False)
+    assert not unused.missing_keys
+    assert {key.partition(".")[0] for key in unused.unexpected_keys} == {"familiarity"}
     test = server_data(compose([]).dataset, False).test
     guesses = model(to_tensor(test.images, torch.device("cpu"))).argmax(1).numpy()
     assert np.mean(guesses == test.labels) == result["accuracy"]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from benchmarks.federation import TWOPFL, hosts
 from tests.conftest import BRIEF, Finished
-from tests.test_sites import JOB, Federation
+from tests.sites import JOB, Federation
 from tests.test_strategy import METHOD_TEXT
 from twopfl_flwr import messages, methods
 from twopfl_flwr.client.memory import Memory

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from tests.test_sites import Federation
+from tests.sites import Federation
 from twopfl_flwr.client import handlers
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.messages import Failure
@@ -39,7 +39,6 @@ def test_a_refusal_names_its_rule_to_both_sides_and_sends_only_a_code(
     tmp_path, monkeypatch, capsys
 ):
     federation, describe = Federation(tmp_path), handlers.describe
-    (tmp_path / "south").mkdir()
     (tmp_path / "south/policy.toml").write_text("min_images = 500\nmax_epsilon = 3")
 
     def refuse(content, node):

@@ -1,84 +1,32 @@
-"""The ServerApp with deployed nodes, on the in-process Grid, so that every message is in reach."""
+"""Deployed sites that fail, lie or come late. Nothing is masked, so each reply can be read."""
 
 import json
 import threading
 import time
-from contextlib import closing
 
 import numpy as np
 import pytest
-from flwr.app import Error, Message
-from flwr.clientapp import ClientApp
+from flwr.app import Error
 
-from tests.conftest import BRIEF, Finished
 from tests.folders import class_folders, picture, save, three_sites
+from tests.sites import JOB, Federation
 from tests.test_scales import deepen
 from twopfl_flwr import client_app
 from twopfl_flwr.api import Model
 from twopfl_flwr.client import handlers
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.messages import (
-    DELIVER,
     SURVEY,
     Delivery,
     Failure,
     OtherClasses,
     Profile,
-    Task,
     to_record,
     weights_in,
 )
-from twopfl_flwr.run.job import run_job
 from twopfl_flwr.strategy import deployed_clients
-
-NAMES = ("east", "north", "south")
-JOB = [
-    *BRIEF,
-    "engine=deployment",
-    "dataset=sites",
-    "dataset.classes=[dark,light,mid]",
-    "dataset.size=8",
-]
-
-
-class Federation:
-    def __init__(self, folder):
-        self.folder, self.data = folder, three_sites(folder / "data")
-        self.replies, self.offline = [], set()
-        self.tamper = lambda name, round_number, reply: reply
-
-    def run(self, *words):
-        app = ClientApp()
-        for decorate in (
-            *map(app.query, ["default", "survey", "keep"]),
-            app.train(),
-            app.evaluate(),
-        ):
-            decorate(self._answer)
-        with closing(LocalGrid(app, len(NAMES), workers=3)) as grid:
-            names = dict(zip(grid.get_node_ids(), NAMES, strict=True))
-            grid.get_node_ids = lambda: [n for n, name in names.items() if name not in self.offline]
-            run_job(grid, compose([*JOB, f"out={self.folder}/run", *words]), lambda: names)
-        return Finished(self.folder / "run")
-
-    def _answer(self, message, context):
-        if "name" not in context.node_config:
-            name = NAMES[context.node_config["partition-id"]]
-            places = {"data": self.data / name, "results": self.folder / name}
-            context.node_config = {
-                "name": name,
-                "workers": 3,
-                **{k: str(v) for k, v in places.items()},
-            }
-        reply = client_app.app(message, context)
-        self.replies.append(reply)
-        kind = message.metadata.message_type
-        number = {"query": 0, SURVEY: 0, DELIVER: 99}.get(kind)
-        number = Task.unpack(message.content).round.number if number is None else number
-        changed = self.tamper(context.node_config["name"], number, reply)
-        return Message(changed, reply_to=message) if isinstance(changed, Error) else changed
 
 
 @pytest.fixture
@@ -110,7 +58,7 @@ def test_only_weights_and_counts_leave_a_site(federation):
             assert (list(content), list(content["body"])) == (["body"], ["json"])
             Profile.unpack(content)
             body = json.loads(content["body"]["json"])
-            assert body.pop("name") in NAMES
+            assert body.pop("name") in federation.names
         else:
             assert set(content) <= {"statistics", "weights"}
             body = {name: part for name, part in content["statistics"].items() if name != "weight"}
@@ -290,7 +238,7 @@ def test_the_server_cannot_choose_a_path_on_a_site(federation, tmp_path, monkeyp
     assert job.result.sites[1].labels_by_class == [20, 20, 20]
     for name in ("../up", "/tmp/x", ".hidden", "a\n"):
         with pytest.raises(ValueError, match="run"):
-            Delivery(settings=compose([]), run=name)
+            Delivery(settings=compose([]), run=name, decision=Decision(), card="")
 
 
 def test_a_node_without_data_of_its_own_serves_nothing(run, monkeypatch, capsys):

@@ -6,7 +6,7 @@ import pytest
 from flwr.app import Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from tests.test_sites import Federation
+from tests.sites import Federation
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.strategy.transport import send_and_receive

@@ -7,16 +7,32 @@ from flwr.clientapp import ClientApp
 
 from twopfl_flwr.client.node import Node, is_deployed
 from twopfl_flwr.console import show_log
-from twopfl_flwr.errors import DataChanged, DeviceError, MethodError, TwopflError
-from twopfl_flwr.messages import ASSESS, DELIVER, SURVEY, Failure
+from twopfl_flwr.errors import (
+    DataChanged,
+    DeviceError,
+    InvalidUpdate,
+    MaskingError,
+    MethodError,
+    TwopflError,
+)
+from twopfl_flwr.messages import ADVERTISE, ASSESS, DELIVER, SHARE, SURVEY, UNMASK, Failure
 from twopfl_flwr.privacy.policy import Refusal
 
 log = logging.getLogger(__name__)
 app = ClientApp()
-_CODES = {DataChanged: Failure.CHANGED, DeviceError: Failure.DEVICE, MethodError: Failure.METHOD}
+_CODES = {
+    DataChanged: Failure.CHANGED,
+    DeviceError: Failure.DEVICE,
+    InvalidUpdate: Failure.DIVERGED,
+    MaskingError: Failure.MASKING,
+    MethodError: Failure.METHOD,
+}
 
 
 @app.query()
+@app.query("advertise")
+@app.query("share")
+@app.query("unmask")
 @app.query("assess")
 @app.query("keep")
 @app.query("survey")
@@ -27,6 +43,8 @@ def answer(message: Message, context: Context) -> Message:
         return Message(_discreetly(message, context), reply_to=message)
     try:
         return Message(_handle(message, context), reply_to=message)
+    except InvalidUpdate:
+        return Message(Error(Failure.DIVERGED), reply_to=message)
     except TwopflError as error:
         return Message(Error(Failure.EXPLAINED, str(error)), reply_to=message)
 
@@ -52,6 +70,9 @@ def _handle(message: Message, context: Context) -> RecordDict:
 
     by_type = {
         MessageType.QUERY: handlers.describe,
+        ADVERTISE: handlers.advertise,
+        SHARE: handlers.share,
+        UNMASK: handlers.unmask,
         SURVEY: handlers.survey,
         ASSESS: handlers.assess,
         DELIVER: handlers.keep,

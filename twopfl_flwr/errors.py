@@ -27,6 +27,14 @@ class MethodError(TwopflError):
     """A mistake in a method's code, or its file is not there."""
 
 
+class InvalidUpdate(TwopflError):
+    """Says why, in our own words and never the sender's."""
+
+
+class MaskingError(TwopflError):
+    """A step of secure aggregation is not as the protocol has it."""
+
+
 class DataProblems(TwopflError):
     """All that is wrong with a folder, so that it can be put right in one go."""
 

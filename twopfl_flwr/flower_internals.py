@@ -8,16 +8,20 @@ import base64
 import hashlib
 import hmac
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from ssl import SSLContext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+    from cryptography.hazmat.primitives.asymmetric.ec import (
+        EllipticCurvePrivateKey,
+        EllipticCurvePublicKey,
+    )
     from flwr.app import Context, Message
     from flwr.common.constant import ErrorCode as ErrorCode
     from flwr.supercore.fab import Fab
@@ -344,4 +348,31 @@ def parse_reply(reply: bytes, context: bytes) -> tuple["Message", "Context"]:
     return (
         serde.message_from_proto(message_pb2.Message.FromString(reply)),
         serde.context_from_proto(message_pb2.Context.FromString(context)),
+    )
+
+
+# Secure aggregation.
+
+
+class Primitives(NamedTuple):
+    """Those that Flower's own SecAgg+ is made of."""
+
+    shared_key: Callable[["EllipticCurvePrivateKey", "EllipticCurvePublicKey"], bytes]  # ECDH.
+    encrypt: Callable[[bytes, bytes], bytes]  # Fernet, which is authenticated.
+    decrypt: Callable[[bytes, bytes], bytes]
+    split: Callable[[bytes, int, int], list[bytes]]  # Shamir: a secret, the threshold, the shares.
+    combine: Callable[[list[bytes]], bytes]
+
+
+@cache
+def primitives() -> Primitives:
+    from flwr.common.secure_aggregation.crypto import shamir
+    from flwr.common.secure_aggregation.crypto import symmetric_encryption as symmetric
+
+    return Primitives(
+        symmetric.generate_shared_key,
+        symmetric.encrypt,
+        symmetric.decrypt,
+        shamir.create_shares,
+        shamir.combine_shares,
     )

@@ -20,7 +20,9 @@ from twopfl_flwr.config.schema import (
     client_type,
 )
 from twopfl_flwr.data.scales import SiteScale
+from twopfl_flwr.errors import InvalidUpdate
 from twopfl_flwr.evaluation.decision import Decision
+from twopfl_flwr.privacy.policy import Rule
 from twopfl_flwr.statistics import Declared, Statistics
 
 Weights = NDArray[np.float32]
@@ -30,12 +32,16 @@ RunName = Annotated[str, Field(pattern=r"^[0-9A-Za-z][0-9A-Za-z_-]{0,99}$")]
 DELIVER = "query.keep"  # The type of the message that holds a `Delivery`.
 SURVEY = "query.survey"
 ASSESS = "query.assess"
-Subject = Literal["levels", "appearance", "features"]
+ADVERTISE, SHARE, UNMASK = "query.advertise", "query.share", "query.unmask"  # Secure aggregation.
+Subject = Literal["levels", "appearance", "features", "counts"]
 FAMILIARITY = "familiarity"
 # By subject, the totals of the surveys so far; and at last the arrays of the model's familiarity.
 Reference = dict[str, Statistics]
 ACTIVITIES = ("evaluation", "pseudo_labelling", "training")  # What a client spends its time on.
 EVERY_TYPE: tuple[ClientType, ...] = ("I", "II", "III")
+MOST_IMAGES = 10**8  # A site that hides its counts gives this for each that is not 0.
+# Far beyond any trained weight or variance, and far below where float32 overflows.
+_LARGEST_WEIGHT = 1e9
 _decoding = threading.Lock()
 
 
@@ -47,6 +53,8 @@ class Failure(IntEnum):
     DEVICE = 102
     UNEXPECTED = 103
     METHOD = 104
+    DIVERGED = 105  # It has withheld its own update, as not valid.
+    MASKING = 106  # It cannot take this step of secure aggregation.
     CHANGED = 110  # Its data is no longer what the run began with.
 
 
@@ -63,7 +71,7 @@ def to_record(vector: NDArray[Any]) -> ArrayRecord:
     return ArrayRecord({"flat": Array(vector)})
 
 
-def from_record(record: ArrayRecord) -> Weights:
+def from_record(record: ArrayRecord) -> NDArray[Any]:
     return _decoded(record["flat"])
 
 
@@ -75,6 +83,17 @@ def _decoded(array: Array) -> NDArray[Any]:
 
 def weights_in(content: RecordDict, name: str = "weights") -> Weights:
     return from_record(content.array_records[name])
+
+
+def check_weights(weights: NDArray[Any], variances: NDArray[np.bool_]) -> None:
+    """`variances` marks those among them."""
+    # A wrapping strategy's arithmetic may have widened them.
+    if weights.shape != variances.shape or weights.dtype not in (np.float32, np.float64):
+        raise InvalidUpdate("its weights have the wrong shape or type")
+    if not -_LARGEST_WEIGHT < weights.min() <= weights.max() < _LARGEST_WEIGHT:  # NaN fails too.
+        raise InvalidUpdate("its weights hold NaN, infinity or huge values")
+    if (weights[variances] < 0).any():
+        raise InvalidUpdate("its weights hold a negative variance")
 
 
 def weight_bytes(content: RecordDict) -> int:
@@ -110,7 +129,7 @@ class OtherClasses(Body):
 
 
 class Profile(Body):
-    """What a client holds."""
+    """What a client holds. If `bounded`, each count is only an upper bound."""
 
     name: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,255}$")]
     labels_by_class: list[Count]
@@ -125,6 +144,8 @@ class Profile(Body):
     scale: SiteScale | None = None  # If it has deep images.
     frozen: Fingerprint | None = None  # Of the frozen parameters that its model is built with.
     lacks_backbone: bool = False
+    bounded: bool = False
+    withholds: list[Rule] = Field(default=[])  # The rules of its policy that keep scores back.
     # The server sets this, for a site that holds another kind of picture altogether.
     left_out: bool = False
     # Only simulated clients give these two.
@@ -185,11 +206,32 @@ class Question(Request):
     statistics: Declared = Field(default_factory=dict)
     fingerprint: Fingerprint | None = None  # The client refuses if its data no longer has it.
 
+    @property
+    def step(self) -> str:
+        """Names it within the run. A question that is asked again has the same."""
+        raise NotImplementedError
+
+    def is_by_site(self, statistic: str) -> bool:
+        """Whether the server is to see each site's own, which is then never masked."""
+        return False
+
+    @property
+    def masked(self) -> set[str]:
+        """The statistics that leave only under a mask."""
+        return {n for n in self.statistics if self.settings.masks and not self.is_by_site(n)}
+
 
 class Survey(Question):
     """Sent before the first round: measure these sums over your images."""
 
     subject: Subject
+
+    @property
+    def step(self) -> str:
+        return self.subject
+
+    def is_by_site(self, statistic: str) -> bool:
+        return statistic == "likeness"
 
 
 class Task(Question):
@@ -203,6 +245,10 @@ class Task(Question):
     steps: PositiveCount | None = None  # None leaves them to the client, by its size.
     phase_thresholds: list[float] | None = None  # For the mask rate of a phase's final model.
 
+    @property
+    def step(self) -> str:
+        return f"{self.settings.method.name} round {self.round.number}"
+
 
 class Assessment(Question):
     """Sent with all the weights of the final model: score it, and look for signs of failure."""
@@ -211,6 +257,13 @@ class Assessment(Question):
     federation: Federation
     # The sites that the model may have trained at, if that is not all. Others score every label.
     trained_at: list[str] | None = None
+
+    @property
+    def step(self) -> str:
+        return "assessment"
+
+    def is_by_site(self, statistic: str) -> bool:
+        return statistic != "reach"
 
 
 class Delivery(Request):

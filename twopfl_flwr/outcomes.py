@@ -1,5 +1,6 @@
 """What rounds.jsonl and result.json hold. Reports read them without importing PyTorch."""
 
+import itertools
 from pathlib import Path
 from typing import Literal
 
@@ -86,7 +87,7 @@ class Comparison(Frozen):
 
 class SiteResult(Frozen):
     name: str
-    type: ClientType
+    type: ClientType | None  # None under differential privacy.
     # Both are None if the site's counts were masked.
     labels_by_class: list[int] | None
     unlabelled: int | None
@@ -116,11 +117,11 @@ class Scores(Frozen):
     accuracy_interval: Interval | None = None
     balanced_accuracy: float
     balanced_accuracy_interval: Interval | None = None
-    macro_f1: float
+    macro_f1: float | None  # Under differential privacy, sites give only the first two.
     macro_f1_interval: Interval | None = None
     auc: float | None
     auc_interval: Interval | None = None
-    calibration_error: float
+    calibration_error: float | None
     calibration_error_interval: Interval | None = None
     images: int | None = None
     patients: int | None = None  # An image without a patient counts as one.
@@ -130,18 +131,38 @@ class Scores(Frozen):
     recall: list[float | None]  # By class; None for one that does not occur.
     by_class: list[ClassScores] = Field(default=[])
     confusion: list[list[int]]  # By true class, then by predicted class.
-    calibration: Calibration
+    calibration: Calibration | None
 
     def serialise(self) -> bytes:
         return self.model_dump_json(indent=1, exclude_unset=True).encode()
 
     @property
     def summary(self) -> str:
-        images = sum(map(sum, self.confusion))
+        images = self.images or sum(map(sum, self.confusion))
         patients = f" of {self.patients:,} patients" if 0 < (self.patients or 0) < images else ""
         low, high = self.accuracy_interval or (None, None)
         interval = "" if low is None else f" (95% interval {low:.1%} to {high:.1%})"
         return f"{self.accuracy:.2%}{interval} on {images:,} image{'s' * (images != 1)}{patients}"
+
+
+class PrivacyResult(Frozen):
+    secure_aggregation: bool = False
+    epsilon: float | None = None  # Spent, by each site.
+    delta: float | None = None
+    rounds_with_few_contributors: list[int] = Field(default=[])  # Under three, so masks hid little.
+    notes: list[str] = Field(default=[])
+
+    @property
+    def sentences(self) -> list[str]:
+        found = []
+        if self.secure_aggregation:
+            found.append("Updates and training counts were summed by secure aggregation.")
+        if few := self.rounds_with_few_contributors:
+            rounds = f"round{'s' * (len(few) > 1)} {_ranges(few)}"
+            found.append(f"Masks hid little in {rounds}, with fewer than three contributors.")
+        if self.epsilon is not None:
+            found.append(f"Each site spent at most ε = {self.epsilon:g}, at δ = {self.delta:g}.")
+        return found + self.notes
 
 
 class RunResult(Scores):
@@ -164,6 +185,7 @@ class RunResult(Scores):
     repeats: int | None = None  # Images left out of the scores, as training has them too.
     fingerprint: str | None = None  # Of all the data.
     closing_bytes: int | None = None  # Weights sent after the last round, to be scored and kept.
+    privacy: PrivacyResult = PrivacyResult()
 
     @property
     def headline(self) -> str:
@@ -222,6 +244,12 @@ def check_replaceable(path: Path) -> None:
         raise TwopflError(
             f"{path} exists, and does not hold scores of `twopfl evaluate`. Choose another name."
         ) from error
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    spans = ([number for _, number in run] for _, run in runs)
+    return listing(f"{span[0]}–{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
 
 
 def percent(share: float | None) -> str:

@@ -17,6 +17,9 @@ if TYPE_CHECKING:  # Reports need this file, and Flower is slow to import.
 Floats = NDArray[np.float64]
 Statistics = dict[str, Floats]
 _POSITIONS = " at"
+# What is summed is rounded to multiples of one over this. The sums are then exact, and so are the
+# same in any order, and with or without masks.
+SCALE = 2.0**24
 
 
 class Statistic(Frozen):
@@ -25,7 +28,6 @@ class Statistic(Frozen):
     signed: bool = False  # Whether values may be negative.
     exact: bool = False  # Whether they are whole numbers that add up to the limit.
     everyone: bool = False  # Whether clients that sit the round out are asked for it too.
-    by_site: bool = False  # Whether the server keeps each site's own, and not only the sum.
 
 
 Declared = dict[str, Statistic]
@@ -47,6 +49,10 @@ def checked(values: Mapping[str, ArrayLike], declared: Declared) -> Statistics:
         elif statistic.exact and (array.sum() != statistic.limit or (array % 1).any()):
             raise ValueError(f"{name} is not whole numbers that add up to {statistic.limit:g}")
     return {name: array for name, array in arrays.items() if name in declared}
+
+
+def rounded(values: Floats) -> Floats:
+    return np.asarray(np.rint(values * SCALE) / SCALE)
 
 
 def pack(statistics: Statistics) -> "MetricRecord":

@@ -5,7 +5,7 @@ of the reference stays at the site.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from twopfl_flwr.data.local import Site
 from twopfl_flwr.evaluation import likeness
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.models import Classifier, ModelSpec
-from twopfl_flwr.messages import Profile, Reference, Subject
+from twopfl_flwr.messages import MOST_IMAGES, Profile, Reference, Subject
 from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
 from twopfl_flwr.storage import checksum
 
@@ -57,6 +57,12 @@ class Look:
 def declare(settings: Settings, subject: Subject, client: Profile, width: int) -> Declared:
     """`width` is that of the subject. The model may have no `features` to standardise."""
     takes_part, classes = client.takes_part(settings.method.types), len(client.labels_by_class)
+    if subject == "counts":
+        return {
+            "labels": Statistic(shape=(classes,), limit=takes_part * client.labelled),
+            "unlabelled": Statistic(limit=takes_part * client.unlabelled),
+            "repeats": Statistic(limit=MOST_IMAGES * bool(client.scored_on or client.validated_on)),
+        }
     is_needed = width > 0 and (settings.dataset.adapt or subject == "appearance")
     labelled = client.labelled * takes_part * is_needed
     # A layer norm keeps a feature below the root of their number.
@@ -73,7 +79,7 @@ def declare(settings: Settings, subject: Subject, client: Profile, width: int) -
 
 def declare_likeness(settings: Settings, client: Profile) -> Statistic:
     is_asked = settings.dataset.source == "sites" and client.unlabelled > 0
-    return Statistic(limit=likeness.FOREIGN * is_asked, by_site=True)
+    return Statistic(limit=likeness.FOREIGN * is_asked)
 
 
 def survey(
@@ -128,7 +134,7 @@ def adapted(
     if look.shift is not None and spec.features:
         shift = np.pad(look.shift, (0, spec.features - len(look.shift))).astype(np.float32)
         data = data.with_images(lambda images: images.changed(lambda rows: rows - shift))
-    return spec, Site(site.name, data), look
+    return spec, replace(site, data=data), look
 
 
 def _look(settings: Settings, site: Site, reference: Reference, device: torch.device) -> Look:

@@ -5,9 +5,8 @@ from numpy.typing import ArrayLike
 
 from twopfl_flwr.adaptation.site import Look
 from twopfl_flwr.client.alone import train_alone
-from twopfl_flwr.data.holdout import evaluation_split
 from twopfl_flwr.data.images import Labelled
-from twopfl_flwr.data.local import Site
+from twopfl_flwr.data.local import Site, enough
 from twopfl_flwr.evaluation import familiarity, intervals, likeness
 from twopfl_flwr.evaluation.scoring import Scored
 from twopfl_flwr.learning.trainer import Trainer
@@ -32,7 +31,7 @@ def perform(
         if len(spare):
             features = look.unshifted(network.infer(spare)[1], network.model)
             values["reach"] = familiarity.reach(network.spec, reference[FAMILIARITY], features)
-    if "collapse" in asked:
+    if "collapse" in asked and len(site.unlabelled) >= site.fewest_scored:
         sample = site.unlabelled[:: -(-len(site.unlabelled) // _FOR_COLLAPSE)]
         predicted = network.infer(sample)[0].argmax(1).cpu().numpy()
         labels = request.federation.labels_by_class
@@ -60,5 +59,5 @@ def perform(
 
 def _scored(request: Assessment, site: Site) -> list[Labelled]:
     if request.trained_at is None or site.name in request.trained_at:
-        return evaluation_split(site.data, request.settings.recipe.hold_out)
-    return [part.only_labelled() for part in site.data.splits.values()]
+        return site.scored(request.settings.recipe.hold_out)
+    return [enough(part.only_labelled(), site.fewest_scored) for part in site.data.splits.values()]

@@ -4,31 +4,31 @@ import gc
 import logging
 import shutil
 import threading
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from flwr.app import RecordDict
 from numpy.typing import ArrayLike
 
-from twopfl_flwr import statistics
 from twopfl_flwr.adaptation import site as adaptation
 from twopfl_flwr.adaptation.site import Look
-from twopfl_flwr.client import assessment
+from twopfl_flwr.client import assessment, outlet, private
 from twopfl_flwr.client.artifacts import keep_advice, keep_model
 from twopfl_flwr.client.deployed import benchmark_site, own_site
-from twopfl_flwr.client.memory import Memory, contiguous
+from twopfl_flwr.client.memory import Memory
 from twopfl_flwr.client.node import Node
-from twopfl_flwr.client.profile import profile_of
+from twopfl_flwr.client.profile import counts, public_profile, under
 from twopfl_flwr.client.simulation import simulated_site
 from twopfl_flwr.client.work import perform
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.classes import UnknownClasses
 from twopfl_flwr.data.local import Oracle, Site
-from twopfl_flwr.errors import DataChanged, MethodError, TwopflError, explained_memory_errors
+from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
 from twopfl_flwr.layout import MEMORY, SITES
 from twopfl_flwr.learning import backbone_files, devices
 from twopfl_flwr.learning.model_file import Usage
@@ -39,102 +39,182 @@ from twopfl_flwr.messages import (
     Assessment,
     Delivery,
     OtherClasses,
+    Question,
     Request,
     Survey,
     Task,
     Weights,
+    check_weights,
     reference_in,
-    to_record,
     weights_in,
 )
 from twopfl_flwr.methods.client import Client
-from twopfl_flwr.statistics import Declared
+from twopfl_flwr.privacy.policy import Refusal
+from twopfl_flwr.privacy.secagg.messages import Advertise, Share, Unmask
+from twopfl_flwr.statistics import Statistics
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
+Q = TypeVar("Q", bound=Question)
+Measured = tuple[Mapping[str, ArrayLike], Weights | None]
 
 
 @dataclass(frozen=True)
 class _Equipment:
     site: Site
-    oracle: Oracle | None
     pool: TrainerPool
     look: Look
 
 
 def describe(content: RecordDict, node: Node) -> RecordDict:
     settings = Request.unpack(content).settings
+    outlet.admit(settings, node)
     try:
-        site, oracle = _site(settings, node)
+        site, _ = _site(settings, node)
     except UnknownClasses as error:
-        if not node.deployed:
+        if not node.deployed or settings.is_private:
             raise
         log.error("%s", error)
         return OtherClasses(count=error.count).pack()
     chosen, sha256 = _devices(settings, node), settings.model.sha256
-    profile = profile_of(site, settings).but(
+    profile = public_profile(site, settings, node.policy).but(
         name=node.name or site.name,
         lacks_backbone=bool(sha256 and not backbone_files.is_kept(sha256)),
     )
     if not settings.model.frozen:  # That would take its features, which come after the survey.
-        with _equip(settings, content, node, site, oracle).pool.lend() as trainer:
+        with _equip(settings, content, node, site).pool.lend() as trainer:
             profile = profile.but(frozen=fingerprint(trainer.network.frozen_as_built))
     if node.partition and not node.deployed:
         profile = profile.but(federation_size=node.partition[1], device=devices.describe(chosen))
+    for rule in profile.withholds:
+        log.info("This site withholds scores, by its rule %s", rule)
     return profile.pack()
 
 
+def advertise(content: RecordDict, node: Node) -> RecordDict:
+    request = Advertise.unpack(content)
+    outlet.admit(request.settings, node, request.run)
+    return outlet.participant(request.settings, node).advertise(request).pack()
+
+
+def share(content: RecordDict, node: Node) -> RecordDict:
+    request = Share.unpack(content)
+    return outlet.participant(request.settings, node).share(request).pack()
+
+
+def unmask(content: RecordDict, node: Node) -> RecordDict:
+    request = Unmask.unpack(content)
+    return outlet.participant(request.settings, node).unmask(request).pack()
+
+
 def survey(content: RecordDict, node: Node) -> RecordDict:
-    request = Survey.unpack(content)
-    settings, device = request.settings, _devices(request.settings, node)[0]
-    site, _ = _site(settings, node, request.fingerprint)
-    _receive_backbone(settings, content)
-    with explained_memory_errors():
-        sums = adaptation.survey(settings, request.subject, site, reference_in(content), device)
-    return _reply(request.statistics, {name: sums[name] for name in request.statistics}, None)
+    return _answer(Survey.unpack(content), content, node, _survey)
 
 
 def work(content: RecordDict, node: Node) -> RecordDict:
-    task = Task.unpack(content)
-    equipment = _equip(task.settings, content, node, *_site(task.settings, node, task.fingerprint))
+    return _answer(Task.unpack(content), content, node, _work)
+
+
+def assess(content: RecordDict, node: Node) -> RecordDict:
+    return _answer(Assessment.unpack(content), content, node, _assess)
+
+
+def _answer(
+    question: Q,
+    content: RecordDict,
+    node: Node,
+    measure: Callable[[Q, RecordDict, Node, Site, Oracle | None], Measured],
+) -> RecordDict:
+    settings = question.settings
+    outlet.admit(settings, node, question.run)
+    site, oracle = _site(settings, node, question.fingerprint)
+    _receive_backbone(settings, content)
+    with explained_memory_errors():
+        if not settings.is_private:
+            return outlet.reply(
+                question, content, node, *measure(question, content, node, site, oracle)
+            )
+        sums = partial(_private_sums, question, content, node, site)
+        noisy = outlet.noised(question, node, site.data.fingerprint, sums)
+    return outlet.reply(question, content, node, noisy)
+
+
+def _survey(
+    request: Survey, content: RecordDict, node: Node, site: Site, _: Oracle | None
+) -> Measured:
+    settings, device = request.settings, _devices(request.settings, node)[0]
+    if request.subject == "counts":
+        sums = counts(site, settings)
+    else:
+        sums = adaptation.survey(settings, request.subject, site, reference_in(content), device)
+    return {name: sums[name] for name in request.statistics}, None
+
+
+def _work(
+    task: Task, content: RecordDict, node: Node, raw: Site, oracle: Oracle | None
+) -> Measured:
+    equipment, trained = _equip(task.settings, content, node, raw), None
     site = equipment.site
     memory = Memory(_memory_folder(task.settings, task.run, node, site), task.round.number)
-    with explained_memory_errors(), equipment.pool.lend() as trainer:
+    with equipment.pool.lend() as trainer:
         network = trainer.network
-        frozen = weights_in(content, "frozen") if "frozen" in content else network.frozen_as_built
-        weights = network.masks.join(weights_in(content), frozen)
-        network.load(weights)
-        client = Client(task, site, trainer, weights, memory.load(), equipment.oracle)
+        weights = _load(network, content)
+        client = Client(task, site, trainer, weights, memory.load(), oracle)
         values = perform(task, site, equipment.look, client)
-        trained = _trained_weights(network, frozen) if client.statistics.get("weight") else None
+        if client.statistics.get("weight"):
+            trained = _trained_weights(network, network.masks.split(weights)[1])
+            if task.masked:  # The server cannot check them under a mask.
+                check_weights(trained, network.masks.variances[~network.masks.frozen])
     memory.save(client.memory)
     if node.deployed:
         values.pop("seconds", None)  # They would tell of the site's hardware and load.
         if trained is not None:
             log.info("Trained in round %d", task.round.number)
-    return _reply(task.statistics, values, trained)
+    return values, trained
 
 
-def assess(content: RecordDict, node: Node) -> RecordDict:
-    request = Assessment.unpack(content)
+def _assess(
+    request: Assessment, content: RecordDict, node: Node, raw: Site, _: Oracle | None
+) -> Measured:
     settings, reference = request.settings, reference_in(content)
-    raw, _ = _site(settings, node, request.fingerprint)
-    equipment, values = _equip(settings, content, node, raw, None), dict[str, ArrayLike]()
-    with explained_memory_errors(), equipment.pool.lend() as trainer:
-        trainer.network.load(weights_in(content))
+    equipment, values = _equip(settings, content, node, raw), dict[str, ArrayLike]()
+    with equipment.pool.lend() as trainer:
+        _load(trainer.network, content)
         if "likeness" in request.statistics:
             values["likeness"] = adaptation.judge(settings, raw, reference, trainer.network.device)
         baseline = weights_in(content, "baseline") if "baseline" in content else None
         values |= assessment.perform(
             request, equipment.site, equipment.look, trainer, reference, baseline
         )
-    return _reply(request.statistics, values, None)
+    return values, None
+
+
+def _private_sums(question: Question, content: RecordDict, node: Node, site: Site) -> Statistics:
+    if not node.policy.share_scores and isinstance(question, Assessment):
+        raise Refusal("share_scores")
+    settings = question.settings
+    equipment = _equip(settings, content, node, site)
+    with equipment.pool.lend() as trainer:
+        if "weights" in content:
+            _load(trainer.network, content)
+        data, share = equipment.site.data, settings.recipe.hold_out
+        return private.measure(question.statistics, data, share, trainer.network)
+
+
+def _load(network: Network, content: RecordDict) -> Weights:
+    """Returns all the weights. A round's message has the frozen ones apart, or not at all."""
+    weights = weights_in(content)
+    if len(weights) < len(network.flat):
+        frozen = weights_in(content, "frozen") if "frozen" in content else network.frozen_as_built
+        weights = network.masks.join(weights, frozen)
+    network.load(weights)
+    return weights
 
 
 def keep(content: RecordDict, node: Node) -> RecordDict:
     delivery = Delivery.unpack(content)
     settings = delivery.settings
-    equipment = _equip(settings, content, node, *_site(settings, node))
+    equipment = _equip(settings, content, node, _site(settings, node)[0])
     site, folder = equipment.site, Path(str(settings.out), SITES, equipment.site.name)
     with explained_memory_errors(), equipment.pool.lend() as trainer:
         trainer.network.load(weights_in(content))
@@ -154,19 +234,6 @@ def keep(content: RecordDict, node: Node) -> RecordDict:
     return RecordDict()
 
 
-def _reply(asked: Declared, values: dict[str, ArrayLike], weights: Weights | None) -> RecordDict:
-    """Nothing leaves that the message did not declare."""
-    try:
-        checked = statistics.checked(contiguous(values), asked)
-    except ValueError as error:
-        hook = "`weight_limit`" if str(error).startswith("weight ") else "`statistics`"
-        raise MethodError(f"The method's {error}. Mend it, or the method's {hook}.") from error
-    reply = RecordDict({"statistics": statistics.pack(checked)})
-    if weights is not None:
-        reply["weights"] = to_record(weights)
-    return reply
-
-
 def _trained_weights(network: Network, frozen: Weights) -> Weights:
     trained, frozen_now = network.masks.split(network.weights())
     if not np.array_equal(frozen, frozen_now, equal_nan=True):
@@ -183,9 +250,7 @@ def _memory_folder(settings: Settings, run: str, node: Node, site: Site) -> Path
     return Path(str(settings.out), MEMORY, run, site.name)
 
 
-def _equip(
-    settings: Settings, content: RecordDict, node: Node, site: Site, oracle: Oracle | None
-) -> _Equipment:
+def _equip(settings: Settings, content: RecordDict, node: Node, site: Site) -> _Equipment:
     """The node's data and trainers. Both are kept for the next message, but need not be."""
     chosen, recipe = _devices(settings, node), settings.recipe
     _receive_backbone(settings, content)
@@ -193,7 +258,7 @@ def _equip(
     with explained_memory_errors(), _lock:
         spec, site, look = adaptation.adapted(settings, site, reference_in(content), chosen[0])
         pool = _cached_pool(spec, recipe.optimiser, recipe.batch_size, chosen, node.workers)
-    return _Equipment(site, oracle, pool, look)
+    return _Equipment(site, pool, look)
 
 
 def _devices(settings: Settings, node: Node) -> tuple[torch.device, ...]:
@@ -212,7 +277,7 @@ def _site(
     site, oracle = _read_site(settings, node)
     if fingerprint not in (None, site.data.fingerprint):
         raise DataChanged(node.name or site.name)
-    return site, oracle
+    return under(node.policy, site, settings), oracle
 
 
 def _read_site(settings: Settings, node: Node) -> tuple[Site, Oracle | None]:

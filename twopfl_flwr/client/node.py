@@ -2,10 +2,10 @@
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from flwr.app import Context
+from flwr.app import Context, RecordDict
 
 from twopfl_flwr.privacy.policy import Policy
 
@@ -22,10 +22,13 @@ class Node:
     workers: int
     folder: Path | None = None  # A deployed site's own, with its keys. None in a simulation.
     policy: Policy = field(default_factory=Policy)
+    state: RecordDict = field(default_factory=RecordDict)  # Flower keeps it between messages.
 
     @classmethod
     def of(cls, context: Context) -> "Node":
-        return cls.from_config(context.node_config, is_deployed(context))
+        return replace(
+            cls.from_config(context.node_config, is_deployed(context)), state=context.state
+        )
 
     @classmethod
     def from_config(cls, node_config: Mapping[str, object], deployed: bool) -> "Node":

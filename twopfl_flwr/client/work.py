@@ -4,9 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twopfl_flwr.adaptation.site import Look
-from twopfl_flwr.data.holdout import evaluation_split
 from twopfl_flwr.data.images import Labelled, rank_in_class
-from twopfl_flwr.data.local import Site
+from twopfl_flwr.data.local import Site, enough
 from twopfl_flwr.evaluation import familiarity, scoring
 from twopfl_flwr.evaluation.scoring import Scored, validation
 from twopfl_flwr.messages import ACTIVITIES, Task
@@ -39,13 +38,12 @@ def _scores(task: Task, site: Site, look: Look, client: Client) -> dict[str, Arr
     if "held_out" in asked:
         values["held_out"] = scoring.hits(client.held_out_probabilities, client.held_out.labels)
     if "test" in asked:
-        parts = evaluation_split(site.data, task.settings.recipe.hold_out)
-        values["test"] = Scored.of(network, parts).moments()
-    if "val" in asked and (val := site.data.val):
-        values["val"] = Scored.of(network, [val]).moments()
+        values["test"] = Scored.of(network, site.scored(task.settings.recipe.hold_out)).moments()
+    if "val" in asked:
+        values["val"] = Scored.of(network, [site.val]).moments()
     if "losses" in asked:
-        unseen = {"held_out": client.held_out, "val": site.data.val}
-        measured = validation(network, [p for name, p in unseen.items() if p and name in asked])
+        unseen = {"held_out": client.held_out, "val": site.val}
+        measured = validation(network, [part for name, part in unseen.items() if name in asked])
         values |= {name: measured[name] for name in measured.keys() & asked.keys()}
     if "feature_counts" in asked:
         images, _ = familiarity.split(site.data.train[site.usable(task.settings.recipe.hold_out)])
@@ -54,7 +52,7 @@ def _scores(task: Task, site: Site, look: Look, client: Client) -> dict[str, Arr
     if "fit" in asked:
         every_class = np.argsort(rank_in_class(client.labels), kind="stable")
         picks = every_class[: int(asked["fit"].limit)]
-        sample = Labelled(client.images[picks], client.labels[picks])
+        sample = enough(Labelled(client.images[picks], client.labels[picks]), site.fewest_validated)
         probabilities = scoring.predict(network, sample)
         values["fit"] = scoring.hits(probabilities, sample.labels)
         values["fit_ranks"] = scoring.ranks(probabilities, sample.labels)

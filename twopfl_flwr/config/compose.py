@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import BaseModel, ValidationError
 
-from twopfl_flwr.config import auto_model, removed, saved
+from twopfl_flwr.config import auto_model, private, removed, saved
 from twopfl_flwr.config.schema import INTERNAL, OPERATIONAL, Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
@@ -48,6 +48,8 @@ def repeat(folder: Path, words: Sequence[str]) -> Settings:
         raise TwopflError(f"{folder} holds no run. Give --from a run's folder.")
     config = _over_saved(folder / CONFIG, given, overrides)
     config.out = given.out
+    if config.engine == "deployment" != saved.read(folder / CONFIG).engine:
+        OmegaConf.update(config, "privacy.secure_aggregation", True)
     settings = validate(config)
     removed.warn_if_changed(settings.recipe, "is repeated")
     return settings.but(recipe=settings.recipe.but(removed={}))
@@ -123,12 +125,14 @@ def parse(words: Sequence[str]) -> list[Override]:
 
 def validate(config: DictConfig) -> Settings:
     try:
+        if OmegaConf.select(config, "privacy.secure_aggregation", default=False) is None:
+            config.privacy.secure_aggregation = config.engine == "deployment"
         settings = Settings.model_validate(OmegaConf.to_container(config, resolve=True))
     except OmegaConfBaseException as error:
         raise TwopflError(f"{error.full_key}: {_first_line(error)}.") from error
     except ValidationError as error:
         raise TwopflError(_explain(error.errors()[0])) from error
-    settings = auto_model.resolve(settings, _customised(config))
+    settings = private.resolve(auto_model.resolve(settings, _customised(config)))
     return _with_all_arguments(settings) if settings.method.target else settings
 
 

@@ -320,6 +320,12 @@ class OperatingPoint(Frozen):
         return self
 
 
+class Privacy(Frozen):
+    secure_aggregation: bool = False
+    epsilon: Annotated[float, Field(ge=0.05, le=50)] | None = None
+    delta: Annotated[float, Field(ge=1e-12, le=0.01)] = 1e-5
+
+
 class Settings(Frozen):
     dataset: DatasetSettings
     protocol: Protocol
@@ -336,6 +342,7 @@ class Settings(Frozen):
         OperatingPoint(), exclude_if=lambda point: point.positive is None
     )
     compare: bool = Field(False, exclude_if=lambda compares: not compares)
+    privacy: Privacy = Field(Privacy(), exclude_if=lambda privacy: privacy == Privacy())
     participation: PositiveFraction
     seed: Annotated[int, Field(ge=0, strict=True)]
     search: bool
@@ -357,6 +364,19 @@ class Settings(Frozen):
     def trains(self) -> bool:
         """If not, the model of `init` is only scored."""
         return any(self.rounds)
+
+    @property
+    def masks(self) -> bool:
+        return self.privacy.secure_aggregation
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it runs under differential privacy."""
+        return self.privacy.epsilon is not None
+
+    @property
+    def hides_counts(self) -> bool:
+        return self.masks or self.is_private
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -16,6 +16,9 @@ Oracle = Callable[[Integers, Integers], int]
 class Site:
     name: str  # Seeds its draws.
     data: Dataset  # In `train`, the images with labels come first.
+    # Its policy: a class with fewer images in a split is left out of what is measured on that.
+    fewest_scored: float = 0
+    fewest_validated: float = 0
 
     @classmethod
     def of(cls, name: str, data: Dataset) -> "Site":
@@ -45,4 +48,17 @@ class Site:
         return holdout.outside(self.data.train, np.append(scored, held_out) if hold_out else scored)
 
     def held_out(self, share: float) -> Labelled:
-        return self.data.train[holdout.reserve(self.data, share).held_out]
+        held_out = self.data.train[holdout.reserve(self.data, share).held_out]
+        return enough(held_out, self.fewest_validated)
+
+    @property
+    def val(self) -> Labelled:
+        return enough(self.data.val or self.data.train[:0], self.fewest_validated)
+
+    def scored(self, share: float) -> list[Labelled]:
+        return [enough(p, self.fewest_scored) for p in holdout.evaluation_split(self.data, share)]
+
+
+def enough(part: Labelled, fewest: float) -> Labelled:
+    """Without the classes that have fewer images. All of `part` are labelled."""
+    return part[np.flatnonzero(np.bincount(part.labels)[part.labels] >= fewest)] if fewest else part

@@ -76,6 +76,18 @@ def across_sites(server: Dataset, sites: Sequence[Dataset]) -> tuple[Dataset, li
     ]
 
 
+def patient_ids(parts: Sequence[Labelled]) -> Integers:
+    """For each image, a digest that its patient's images and their copies share, and no other."""
+    links = [_links(part) for part in parts]
+    width = max(part.shape[1] for part in links)
+    joined = np.concatenate([np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in links])
+    if (groups := _groups(joined)) is None:
+        groups = np.arange(len(joined))
+    largest = np.zeros(len(joined), np.int64)
+    np.maximum.at(largest, groups, joined[:, 1:].max(1, initial=0))
+    return np.asarray(np.where(largest[groups], largest[groups], joined[:, 0]))
+
+
 def _links_between_sites(part: Labelled) -> Integers:
     """Leaves out serial patient ids (the odd ones), as each site may count from 1."""
     patients = _links(part)[:, 1:]

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from twopfl_flwr.config.schema import Model
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.statistics import Statistics
+from twopfl_flwr.statistics import Floats, Statistics
 
 _DEPTHS = (0.5, 0.75, 1)  # Of the blocks whose outputs are pooled.
 _LAST_CLASS_TOKEN = 3  # Its weight. It is the one output that pretraining shaped directly.
@@ -92,14 +93,30 @@ class Standardise(nn.Module):
         """To the number of `images`, and their features' `sum` and `squares`."""
         mean = totals["sum"] / totals["images"].clip(1)
         variance = (totals["squares"] / totals["images"].clip(1) - mean**2).clip(0)
-        weights = np.ones(len(mean))
-        weights[last_class_token(len(mean))] = _LAST_CLASS_TOKEN
-        scale = _NORM * weights / np.linalg.norm(weights) / np.sqrt(variance + 1e-6)
+        self._set(mean, _NORM * _weights(len(mean)) / np.sqrt(variance + 1e-6))
+
+    def centre(self, mean: Floats) -> None:
+        """On the mean of `to_unit_length`. Under noise, each feature's spread costs too much."""
+        scale = _weights(len(mean))
+        self._set(mean / scale, scale)
+
+    def _set(self, mean: Floats, scale: Floats) -> None:
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(scale))
 
     def forward(self, features: Tensor) -> Tensor:
         return (features - self.mean) * self.scale
+
+
+def to_unit_length(features: NDArray[Any]) -> Floats:
+    """At most, as each token has been through a layer norm."""
+    return np.asarray(features * _weights(features.shape[1]))
+
+
+def _weights(features: int) -> Floats:
+    weights = np.ones(features)
+    weights[last_class_token(features)] = _LAST_CLASS_TOKEN
+    return np.asarray(weights / np.linalg.norm(weights))
 
 
 def last_class_token(features: int) -> slice:

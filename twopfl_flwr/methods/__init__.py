@@ -11,6 +11,7 @@ from twopfl_flwr.messages import EVERY_TYPE, Federation, Plan, Profile, Round
 from twopfl_flwr.methods.base import Method, Update
 from twopfl_flwr.methods.client import Client
 from twopfl_flwr.methods.parts.pseudo_labels import accept
+from twopfl_flwr.methods.private import PrivateDescent
 from twopfl_flwr.methods.supervised import Supervised
 from twopfl_flwr.methods.twopfl import TwoPhase
 from twopfl_flwr.statistics import Statistic
@@ -39,4 +40,5 @@ def method_class(settings: MethodSettings) -> type[Method]:
 
 
 def create(settings: Settings, federation: Federation, state: Mapping[str, JsonValue]) -> Method:
-    return method_class(settings.method)(settings, federation, state)
+    kind = PrivateDescent if settings.is_private else method_class(settings.method)
+    return kind(settings, federation, state)

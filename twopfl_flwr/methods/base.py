@@ -21,7 +21,7 @@ Values = Mapping[str, ArrayLike]
 @dataclass(frozen=True)
 class Update:
     client: Profile
-    weights: Weights
+    weights: NDArray[Any]  # Float32, but for the exact mean that masks give.
     weight: float  # In the average.
 
 
@@ -43,6 +43,11 @@ class Method(ABC):
         # Arrays that are saved with each checkpoint too, but stay on the server.
         self.memory: dict[str, NDArray[Any]] = {}
 
+    @classmethod
+    def needs_single_updates(cls, settings: Settings) -> bool:
+        """If not, it can be masked. `aggregate` is then given one update: the weighted mean."""
+        return cls.aggregate is not Method.aggregate
+
     # The server's half, in the order of a round.
 
     @abstractmethod
@@ -63,6 +68,10 @@ class Method(ABC):
 
     def update(self, round: Round, plan: Plan, totals: Statistics) -> None:  # noqa: B027
         """Change the state, given the sums of the clients' statistics."""
+
+    def step(self, round: Round, weights: Weights, totals: Statistics) -> Weights:
+        """The server's own change to the next weights."""
+        return weights
 
     def class_bias(self) -> list[float] | None:
         """To be added to the global model's logits. Training does not see it."""

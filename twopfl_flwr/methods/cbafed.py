@@ -19,7 +19,7 @@ from collections.abc import Iterable
 import numpy as np
 import torch
 
-from twopfl_flwr.config.schema import Fraction, PositiveCount
+from twopfl_flwr.config.schema import Fraction, PositiveCount, Settings
 from twopfl_flwr.data.images import UNLABELLED
 from twopfl_flwr.messages import EVERY_TYPE, Plan, Profile, Round, Weights
 from twopfl_flwr.methods.base import Update, Values
@@ -43,6 +43,10 @@ class CBAFed(Supervised):
 
     arguments: Arguments
     state: State
+
+    @classmethod
+    def needs_single_updates(cls, settings: Settings) -> bool:
+        return cls.aggregate is not CBAFed.aggregate or Supervised.needs_single_updates(settings)
 
     def plan(self, round: Round) -> Plan:
         if round.stage == 0:

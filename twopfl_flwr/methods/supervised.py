@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.data.images import UNLABELLED, Integers
 from twopfl_flwr.learning.augment import mix_up
 from twopfl_flwr.learning.batches import draw
@@ -28,6 +29,10 @@ class Supervised(Method):
         class_bias: list[float] | None = None
 
     state: State
+
+    @classmethod
+    def needs_single_updates(cls, settings: Settings) -> bool:
+        return settings.recipe.weighting == "type" or cls.aggregate is not Supervised.aggregate
 
     def plan(self, round: Round) -> Plan:
         return Plan(phase="Labels only")

@@ -10,6 +10,7 @@ from twopfl_flwr.config.schema import Amount, Count, Frozen, PositiveAmount
 from twopfl_flwr.errors import TwopflError
 
 POLICY = "policy.toml"
+FEWEST = 3  # In a masked sum. Of two sites, each could take its own part away and see the other's.
 Rule = Literal[
     "signature",
     "code",

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from twopfl_flwr.errors import listing
 from twopfl_flwr.outcomes import RoundResult, RunResult, Scores, with_interval
+from twopfl_flwr.privacy.policy import FEWEST
 from twopfl_flwr.report import score_tables, tables
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ ShowRound = Callable[[RoundResult], None]
 
 
 @contextmanager
-def progress(rounds: int) -> Iterator[ShowRound]:
+def progress(rounds: int, masked: bool) -> Iterator[ShowRound]:
     """A bar on a terminal; elsewhere, a line a round."""
     started = time.monotonic()
     bar = Progress(
@@ -45,13 +46,16 @@ def progress(rounds: int) -> Iterator[ShowRound]:
         shown += 1
         pace = (time.monotonic() - started) / shown
         minutes, seconds = divmod(round(pace * (record.rounds - record.round)), 60)
+        accuracy = with_interval(record.accuracy, record.accuracy_interval)
         line = (
             f"{record.phase}  round {record.round}/{record.rounds}  "
-            f"accuracy {with_interval(record.accuracy, record.accuracy_interval)}  "
+            f"{'' if record.accuracy is None else f'accuracy {accuracy}  '}"
             f"{labelling}{minutes}:{seconds:02} left"
         )
         if record.missing:
             line += f"  without {listing(record.missing)}"
+        if masked and 0 < record.clients < FEWEST:
+            line += f"  only {record.clients} to mask"
         bar.update(task, completed=record.round, total=record.rounds, description=line)
         if bar.disable:
             log.info("%s", line)
@@ -71,6 +75,8 @@ def show_result(result: RunResult, by_site: bool) -> None:
     for table in shown:
         _print(table)
     log.info("Finished in %.0f s", result.seconds)
+    for sentence in result.privacy.sentences:
+        log.info("%s", sentence)
     show_scores(result, " ".join([result.headline, *result.caveats]), by_class=by_site)
     if result.missing:
         log.warning(

@@ -14,7 +14,7 @@ from twopfl_flwr.config import saved
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.host import user_path
-from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, RESULT, ROUNDS
+from twopfl_flwr.layout import CHECKPOINT, CONFIG, MODEL, NAME, RESULT, ROUNDS
 
 
 def new_name(settings: Settings) -> str:
@@ -76,6 +76,13 @@ class RunFolder:
         self._check()
         storage.append(self.path / ROUNDS, b"")
         self.write(CONFIG, saved.serialise(settings))
+
+    def name(self) -> str:
+        """A run that is resumed keeps it, even from before its first round, as sites remember."""
+        path = self.path / NAME
+        if self._settings.resume and path.exists():
+            return path.read_text()
+        return new_name(self._settings)
 
     def release(self) -> None:
         self._lock.release(force=True)

@@ -10,7 +10,7 @@ from twopfl_flwr.config.removed import warn_if_changed
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.console import show_log
 from twopfl_flwr.errors import TwopflError, explained_memory_errors
-from twopfl_flwr.layout import CHECKPOINT, MEMORY, RESULT
+from twopfl_flwr.layout import CHECKPOINT, MEMORY, NAME, RESULT
 from twopfl_flwr.outcomes import read_result
 from twopfl_flwr.run import checkpoint, display
 from twopfl_flwr.run.folder import RunFolder, resume_hint
@@ -54,12 +54,14 @@ def _run(grid: Grid, settings: Settings, folder: RunFolder, register: Register) 
 
     if is_finished and weights is not None:
         result = read_result(folder.path)
-        kept = deliver(grid, setup, weights, result)
+        kept = deliver(setup, weights, result)
         result = result.but(missing=[name for name in result.missing if name not in kept])
         folder.write(RESULT, result.serialise())
     else:
-        setup.agree()
+        setup.agree(folder.name())
         folder.claim(settings.but(protocol=setup.settings.protocol))
+        if settings.hides_counts:
+            folder.write(NAME, setup.state.name.encode())
         log.info("Run folder: %s", folder.path)
         if not setup.state.is_trained:
             warn_if_changed(settings.recipe, "goes on")

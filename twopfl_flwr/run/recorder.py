@@ -28,9 +28,10 @@ from twopfl_flwr.report import model_card
 from twopfl_flwr.run import checkpoint
 from twopfl_flwr.run.display import ShowRound
 from twopfl_flwr.run.folder import RunFolder
-from twopfl_flwr.run.sites import site_result
+from twopfl_flwr.run.sites import noisy_result, noisy_scores, site_result
 from twopfl_flwr.statistics import Floats, Statistics
 from twopfl_flwr.stopwatch import Stopwatch
+from twopfl_flwr.strategy import privacy
 from twopfl_flwr.strategy.exchange import Exchange
 from twopfl_flwr.strategy.setup import Setup
 
@@ -111,32 +112,28 @@ class Recorder:
         dataset, state, network = self._dataset, self._state, self._network
         sites, own_data = state.sites, self._settings.dataset.source == "sites"
         fingerprints = {name: site.fingerprint for name, site in sites.items() if own_data}
-        details = assessment.totals
+        settings, classes, totals = self._settings, state.classes, assessment.totals
+        own = {name: assessment.by_site.get(name, {}) for name in sorted(sites)}
+        if settings.is_private:
+            scores = noisy_scores(own.values(), settings, classes)
+            by_site = [noisy_result(sites[name], own[name], settings, classes) for name in own]
+        else:
+            scores = scoring.scores(totals, classes) if np.any(totals.get("confusion", 0)) else None
+            by_site = [site_result(sites[n], own[n], totals, classes, own_data) for n in own]
         if dataset.test:
-            details = Scored.of(network, dataset.scored, state.decision, state.classes).details()
-        if not details["confusion"].any():
+            details = Scored.of(network, dataset.scored, state.decision, classes).details()
+            scores = scoring.scores(details, classes)
+        if not scores:
             raise TwopflError(
-                "The model is saved, but no site that can score it answered. Start one with labels."
+                "The model is saved, but no site that can score it answered. Start one with labels "
+                "to spare, or give the server a dataset.test."
             )
         if dataset.val:
             val = Scored.of(network, [dataset.val]).moments()
-        by_site = [
-            site_result(
-                site, assessment.by_site.get(name, {}), assessment.totals, state.classes, own_data
-            )
-            for name, site in sorted(sites.items())
-        ]
         measured = [site.name for site in by_site if site.accuracy is not None]
+        warnings = [*(warning for site in by_site for warning in site.warnings), *warnings]
         return RunResult(
-            **dict(
-                scoring.scores(details, state.classes).but(
-                    warnings=[
-                        *(warning for site in by_site for warning in site.warnings),
-                        *warnings,
-                    ],
-                    decision=state.decision,
-                )
-            ),
+            **dict(scores.but(warnings=warnings, decision=state.decision)),
             format=FORMAT,
             scored_on="test set" if dataset.test else "sites",
             measured_at=[] if dataset.test else measured,
@@ -146,8 +143,9 @@ class Recorder:
             images_trained=self._ledger.images_trained,
             phases=self._ledger.phases,
             sites=by_site,
-            labels_by_class=np.sum([site.labels_by_class for site in sites.values()], 0).tolist(),
-            unlabelled=sum(site.unlabelled for site in sites.values()),
+            labels_by_class=state.all_counts.labels_by_class,
+            unlabelled=state.all_counts.unlabelled,
+            privacy=privacy.result(settings, state),
             missing=[],
             timing=self._clock.seconds,
             environment={
@@ -155,9 +153,11 @@ class Recorder:
                 "cpu": torch.backends.cpu.get_cpu_capability(),
                 "device": devices.describe([self._network.device]),
             },
-            repeats=dataset.repeats + sum(site.repeats for site in sites.values()),
+            repeats=dataset.repeats + state.repeats + sum(site.repeats for site in sites.values()),
             # A run begun in format 1 reads its data in that way, so no other would match it.
-            fingerprint=None if self._state.format_1 else joint_fingerprint(dataset, fingerprints),
+            fingerprint=None
+            if state.format_1 or settings.is_private
+            else joint_fingerprint(dataset, fingerprints),
             closing_bytes=assessment.bytes,
         )
 

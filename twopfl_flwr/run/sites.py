@@ -1,13 +1,15 @@
 """Each site's part of a run's result, from what it said of the final model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from twopfl_flwr.evaluation import intervals, likeness, scoring
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.evaluation import intervals, likeness, noisy, scoring
 from twopfl_flwr.evaluation.intervals import Estimate
 from twopfl_flwr.messages import Profile
-from twopfl_flwr.outcomes import Comparison, SiteResult
+from twopfl_flwr.outcomes import Comparison, Scores, SiteResult
+from twopfl_flwr.privacy import releases
 from twopfl_flwr.statistics import Statistics
 from twopfl_flwr.strategy.assessment import ARMS
 
@@ -21,16 +23,12 @@ def site_result(
 ) -> SiteResult:
     """A simulated client that is not `is_named` has nobody to warn."""
     accuracy = intervals.proportion(own["correct"]) if "correct" in own else None
-    result = SiteResult(
-        name=site.name,
-        type=site.type,
-        labels_by_class=site.labels_by_class,
-        unlabelled=site.unlabelled,
-        scored_on=round(own["correct"][1]) if accuracy else site.scored_on,
+    result = _unscored(site).but(
         **scoring.fields(accuracy=accuracy),
         balanced_accuracy=scoring.balanced_accuracy(own.get("hits")),
-        warnings=[],
     )
+    if accuracy:
+        result = result.but(scored_on=round(own["correct"][1]))
     if not is_named:
         return result
     others = intervals.proportion(totals["correct"] - own["correct"]) if accuracy else None
@@ -53,6 +51,42 @@ def site_result(
     else:
         advice = f"Go by its own accuracy, {accuracy.value:.0%}, and not by the overall one."
     return result.but(warnings=[f"At {site.name}, {', and '.join(faults)}. {advice}"])
+
+
+def noisy_result(
+    site: Profile, own: Statistics, settings: Settings, classes: Sequence[str]
+) -> SiteResult:
+    """Under differential privacy."""
+    result = _unscored(site).but(type=None)
+    if not (scores := noisy_scores([own], settings, classes)):
+        return result
+    shared = ("accuracy", "accuracy_interval", "balanced_accuracy", "balanced_accuracy_interval")
+    return result.but(scored_on=scores.images, **{name: getattr(scores, name) for name in shared})
+
+
+def noisy_scores(
+    sites: Iterable[Statistics], settings: Settings, classes: Sequence[str]
+) -> Scores | None:
+    """Of those that have anything but noise to give."""
+    noise, by_class = (releases.spread(name, settings) for name in ("outcomes", "hits"))
+    measured = [own for own in sites if own and noisy.is_measured(own["outcomes"], noise)]
+    if not measured:
+        return None
+    outcomes, hits = (np.sum([own[name] for own in measured], 0) for name in ("outcomes", "hits"))
+    root = len(measured) ** 0.5
+    return noisy.scores(outcomes, hits, (noise * root, by_class * root), classes)
+
+
+def _unscored(site: Profile) -> SiteResult:
+    return SiteResult(
+        name=site.name,
+        type=site.type,
+        labels_by_class=None if site.bounded else site.labels_by_class,
+        unlabelled=None if site.bounded else site.unlabelled,
+        scored_on=0 if site.bounded else site.scored_on,
+        accuracy=None,
+        warnings=[],
+    )
 
 
 def _faults(

@@ -26,7 +26,6 @@ from twopfl_flwr.strategy.assessment import assess, calibrate
 from twopfl_flwr.strategy.delivery import deliver
 from twopfl_flwr.strategy.setup import Setup
 from twopfl_flwr.strategy.state import Progress
-from twopfl_flwr.strategy.transport import send_and_receive
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def train(
     folder.keep_rounds(max(state.rounds - 1, 0))
     setup.build_model()
     with ExitStack() as stack:
-        shows = [stack.enter_context(display.progress(sum(settings.rounds)))]
+        shows = [stack.enter_context(display.progress(sum(settings.rounds), settings.masks))]
         if settings.tensorboard:
             shows.append(stack.enter_context(board.curves(folder.path, state.rounds)))
         strategy = TwoPFL(setup, resumed)
@@ -58,7 +57,7 @@ def train(
     assessment = assess(setup, weights, baseline)
     recorder.save_final(weights)
     result = recorder.result(assessment, totals["val"], warnings)
-    kept = deliver(grid, setup, weights, result)
+    kept = deliver(setup, weights, result)
     # A site may have come back too late for the model.
     unserved = {client.name for client in clients.present.values()} - kept
     missing = sorted({*clients.absent(), *unserved}) if settings.engine == "deployment" else []
@@ -83,8 +82,7 @@ def _from_labels_only(grid: Grid, setup: Setup, final: Weights) -> Weights:
     arrays = strategy.initial_arrays
     while not other.state.is_trained:
         messages = strategy.configure_train(0, arrays, ConfigRecord(), grid)
-        replies = send_and_receive(grid, messages, setup.settings.timeout, setup.clients.waiting)
-        arrays = strategy.aggregate_train(0, replies)[0] or arrays
+        arrays = strategy.aggregate_train(0, setup.clients.send(messages))[0] or arrays
     return strategy.weights(arrays)
 
 
@@ -102,7 +100,7 @@ def _rounds(grid: Grid, setup: Setup, strategy: TwoPFL, recorder: Recorder) -> A
         number, is_trained = state.rounds + 1, state.is_trained
         configure = strategy.configure_evaluate if is_trained else strategy.configure_train
         messages = configure(number, arrays, ConfigRecord(), grid)
-        replies = send_and_receive(grid, messages, setup.settings.timeout, setup.clients.waiting)
+        replies = setup.clients.send(messages)
         if unscored:
             recorder.score(unscored, strategy.weights(arrays))
             unscored = None

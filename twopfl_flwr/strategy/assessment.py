@@ -31,6 +31,8 @@ class Scope:
             images = client.labelled + client.validated_on + client.tested_on
         own = {"hits": Statistic(shape=(classes, 2), limit=images, exact=True)}
         own["correct"] = scoring.declare_moments(images)
+        if settings.is_private:
+            own["outcomes"] = Statistic(shape=(2,), limit=images)
         is_named = settings.dataset.source == "sites"
         if is_named or self.sites_score:
             own |= scoring.declare_details(classes, images)
@@ -40,9 +42,8 @@ class Scope:
         )
         for arm in ARMS if settings.compare else ():
             own[arm] = scoring.declare_moments(images, 3)  # Right, gained and lost.
-        declared = {name: one.but(by_site=True) for name, one in own.items()}
         votes = self.sets_limit and client.takes_part(settings.method.types)
-        return declared | {"reach": familiarity.declare_reach(votes)}
+        return own | {"reach": familiarity.declare_reach(votes)}
 
 
 def calibrate(setup: Setup, totals: Statistics) -> list[str]:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from flwr.app import Message, MessageType
 from flwr.serverapp import Grid
@@ -41,6 +41,10 @@ class ClientManager:
     def await_quorum(self, types: Collection[ClientType]) -> None:
         """Return once a round among clients of these types is worth sending."""
 
+    def send(self, messages: list[Message]) -> Iterator[Message]:
+        """Sends now, and yields the replies in that order."""
+        return send_and_receive(self._grid, messages, self._settings.timeout, self.waiting)
+
     def waiting(self, nodes: list[int], seconds: float) -> None:
         """Called while an exchange waits for these nodes."""
 
@@ -58,19 +62,23 @@ class ClientManager:
     def drop(self, node: int, reason: str) -> None:
         log.warning("Dropped the update of %s: %s", self.present[node].name, reason)
 
-    def round_stands(self, number: int, answered: int, labels_lost: bool) -> bool:
-        """If not, it is sent again.
+    def suffice(self, answered: int, labels_lost: bool) -> bool:
+        """`answered` clients did not fail. With `labels_lost`, none trained on true labels."""
+        return not labels_lost
 
-        `answered` clients were present and did not fail. With `labels_lost`, none sent an update
-        on true labels.
-        """
-        if labels_lost and answered < len(self.present):
+    def round_stands(
+        self, number: int, answered: int, labels_lost: bool, fault: str | None
+    ) -> bool:
+        """If not, it is sent again. `fault` is why a masked sum failed, if it did."""
+        if (labels_lost or fault) and answered < len(self.present):
             raise TwopflError(f"Training diverged in round {number}. Lower recipe.learning_rate.")
         if labels_lost:
             raise MethodError(
                 f"No client with labels trained in round {number}. The method's `train` must call "
                 "`fit`, with a weight above 0."
             )
+        if fault:
+            raise TwopflError(f"Round {number} failed, as {fault}.")
         return True
 
     def leave_out(self, name: str) -> None:
@@ -86,9 +94,8 @@ class ClientManager:
         return [Message(question.pack(), node, MessageType.QUERY) for node in nodes]
 
     def _ask(self, nodes: list[int]) -> None:
-        questions, answers = self._questions(nodes), {}
-        replies = send_and_receive(self._grid, questions, self._settings.timeout, self.waiting)
-        for node, reply in zip(nodes, replies, strict=True):
+        answers = {}
+        for node, reply in zip(nodes, self.send(self._questions(nodes)), strict=True):
             if reply.has_error():
                 self.failed(node, reply)
             client = answers[node] = Profile.unpack(reply.content)

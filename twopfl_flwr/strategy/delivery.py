@@ -1,16 +1,14 @@
 """Leaves the final model with the clients."""
 
 from flwr.app import Message
-from flwr.serverapp import Grid
 
 from twopfl_flwr.messages import DELIVER, Delivery, Weights, to_record
 from twopfl_flwr.outcomes import RunResult
 from twopfl_flwr.report import model_card
 from twopfl_flwr.strategy.setup import Setup
-from twopfl_flwr.strategy.transport import send_and_receive
 
 
-def deliver(grid: Grid, setup: Setup, weights: Weights, result: RunResult) -> set[str]:
+def deliver(setup: Setup, weights: Weights, result: RunResult) -> set[str]:
     """Returns the clients that have kept it. Those that a protocol deals have nothing to keep."""
     settings, clients = setup.settings, setup.clients
     if settings.engine != "deployment" and settings.dataset.source != "sites":
@@ -23,7 +21,7 @@ def deliver(grid: Grid, setup: Setup, weights: Weights, result: RunResult) -> se
         messages.append(
             Message(body.pack(weights=arrays, **setup.attachments(node)), node, DELIVER)
         )
-    replies = send_and_receive(grid, messages, settings.timeout, clients.waiting)
+    replies = clients.send(messages)
     for (node, client), reply in zip(present.items(), replies, strict=True):
         if reply.has_error():
             clients.failed(node, reply)

@@ -32,6 +32,7 @@ _REASONS: dict[int, str] = {
     Failure.DEVICE: "its GPU cannot be used, or it ran out of memory",
     Failure.CHANGED: "its data has changed since the run began; restore it, or start a new run",
     Failure.METHOD: "it lacks the method's file, or the method is at fault; its own log says which",
+    Failure.MASKING: "it could not take a step of secure aggregation; its own log says why",
     Failure.UNEXPECTED: "it failed; its own log says why",
     ErrorCode.CLIENT_APP_CRASHED: (
         "its worker was killed, most likely for lack of memory; "
@@ -120,16 +121,22 @@ class DeployedClientManager(ClientManager):
     def drop(self, node: int, reason: str) -> None:
         self._remove(node, f"its update was dropped, as {reason}")
 
-    def round_stands(self, number: int, answered: int, labels_lost: bool) -> bool:
-        if not (shortfall := self._shortfall(answered, not labels_lost)):
+    def suffice(self, answered: int, labels_lost: bool) -> bool:
+        return not self._shortfall(answered, not labels_lost)
+
+    def round_stands(
+        self, number: int, answered: int, labels_lost: bool, fault: str | None
+    ) -> bool:
+        if not (shortfall := self._shortfall(answered, not labels_lost) or fault):
             self._attempts, self._failures = 0, {}
             return True
         self._attempts += 1
         if self._attempts == _MAX_ATTEMPTS:
             failures = listing(f"{name} ({reason})" for name, reason in self._failures.items())
             diverged = " If training diverged, start again with a lower recipe.learning_rate."
+            cause = f"at {failures}" if failures else f"as {shortfall}"
             raise TwopflError(
-                f"Round {number} failed {_MAX_ATTEMPTS} times, at {failures}."
+                f"Round {number} failed {_MAX_ATTEMPTS} times, {cause}."
                 + (diverged if "NaN" in failures else " Put that right, or lower quorum.")
             )
         log.warning("Round %d will be sent again, as %s", number, shortfall)

@@ -20,6 +20,7 @@ class Requests:
     sites_score: bool = False  # The server has no test set.
     held_out_is_unseen: bool = False  # The model has not trained on the held-out labels.
     features: int = 0  # That familiarity is judged by.
+    head_inputs: int = 0
 
     def of(self, client: Profile, trains: bool) -> Declared:
         """Every client gets the same names. What it is not to send has a limit of 0."""
@@ -42,7 +43,9 @@ class Requests:
     def _training(self, client: Profile, trains: bool) -> Declared:
         recipe = self.task.settings.recipe
         images = _MOST_STEPS * recipe.max_steps * recipe.batch_size
-        return {
+        head = self.task.federation.classes, self.head_inputs
+        private = {"gradient": Statistic(shape=head, limit=trains)}
+        return (private if self.task.settings.is_private else {}) | {
             "weight": Statistic(limit=trains * self.method.weight_limit(client)),
             "images_trained": Statistic(limit=trains * images),
             "pseudo_labels": Statistic(shape=(4,), limit=trains * (images + client.unlabelled)),

@@ -2,9 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
-
-import numpy as np
+from collections.abc import Collection
 
 from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import TwopflError
@@ -42,35 +40,26 @@ def sample(present: Clients, share: float, seed: int, round_number: int) -> Clie
     return {node: client for node, client in present.items() if node in chosen}
 
 
-def introduce(present: Clients, settings: Settings, classes: Sequence[str]) -> None:
+def introduce(present: Clients, settings: Settings) -> None:
     """Say who is here, and refuse a federation that the method cannot start on."""
     clients = present.values()
     devices = {client.device for client in clients if client.device}
     types = Counter(client.type for client in clients)
+    held = "{} Type I, {} Type II, {} Type III".format(*(types[k] for k in ("I", "II", "III")))
+    if settings.is_private:
+        held = "each keeps its type to itself"
     log.info(
-        "%d clients%s: %d Type I, %d Type II, %d Type III; %s images labelled, %s not",
-        len(clients),
-        f" on {', '.join(sorted(devices))}" if devices else "",
-        *(types[kind] for kind in ("I", "II", "III")),
-        f"{sum(client.labelled for client in clients):,}",
-        f"{sum(client.unlabelled for client in clients):,}",
+        "%d clients%s: %s", len(clients), f" on {', '.join(sorted(devices))}" * bool(devices), held
     )
-    if settings.method.reveal_labels and types["I"] < len(clients):
+    if settings.method.reveal_labels and types["I"] < len(clients) and not settings.is_private:
         raise TwopflError(
             f"method={settings.method.label} needs a label for every image, and some have none. "
             "Use another method."
         )
     starters = settings.method.first_types
-    with_labels = [client for client in of_types(present, starters).values() if client.labelled]
-    if not with_labels:
+    if not any(client.labelled for client in of_types(present, starters).values()):
         raise TwopflError(
             f"method={settings.method.label} learns from the labels of Type "
             f"{' or '.join(starters)} clients, and there are none. "
             "Label some images, or change protocol, protocol.mix or method."
-        )
-    labels = np.sum([client.labels_by_class for client in with_labels], axis=0)
-    if missing := [repr(name) for name, count in zip(classes, labels, strict=True) if not count]:
-        log.warning(
-            "No client that trains has a label for class %s, so the model cannot learn it",
-            ", ".join(missing),
         )

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Self
 
@@ -15,13 +15,14 @@ from twopfl_flwr.adaptation.class_mix import SUMS
 from twopfl_flwr.adaptation.levels import LEVELS
 from twopfl_flwr.adaptation.site import declare
 from twopfl_flwr.config.compose import compose
-from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.config.private import TURNED_OFF
+from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.data.holdout import check_scorable
 from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.data.scales import common_scale
 from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
-from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError
+from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError, listing
 from twopfl_flwr.evaluation import decision, likeness
 from twopfl_flwr.host import user_path
 from twopfl_flwr.learning import backbone_files, devices, earlier_model, model_file
@@ -38,14 +39,15 @@ from twopfl_flwr.messages import (
     pack_reference,
     to_record,
 )
+from twopfl_flwr.privacy import releases
 from twopfl_flwr.run.folder import new_name, with_absolute_paths
 from twopfl_flwr.statistics import Declared
+from twopfl_flwr.strategy import privacy
 from twopfl_flwr.strategy.clients import ClientManager
 from twopfl_flwr.strategy.deployed_clients import DeployedClientManager, Register
 from twopfl_flwr.strategy.exchange import Errand, Exchange
 from twopfl_flwr.strategy.sampling import fit_to_nodes, introduce
-from twopfl_flwr.strategy.state import RunState
-from twopfl_flwr.strategy.transport import send_and_receive
+from twopfl_flwr.strategy.state import RunState, sum_of
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +66,7 @@ class Setup:
         resumed: RunState | None = None,
         is_finished: bool = False,
     ) -> None:
+        privacy.check(settings)
         devices.prepare_thread(settings.threads)
         self._device = devices.select_devices(settings.device)[0]
         self._deployed, self._is_finished = settings.engine == "deployment", is_finished
@@ -72,7 +75,7 @@ class Setup:
         if settings.model.frozen:
             sha256 = backbone_files.publish(settings.model, resumed.backbone if resumed else None)
             settings = settings.but(model=settings.model.but(sha256=sha256))
-        self.settings, self._resumed, self._grid = settings, resumed, grid
+        self.settings, self._resumed = settings, resumed
         if resumed:
             self._adopt(resumed)
         # Loading before any client is asked makes the one download that they all then read.
@@ -102,11 +105,14 @@ class Setup:
         if self._resumed and not (self._deployed and self._is_finished):
             self._check_unchanged(self._resumed)
 
-    def agree(self) -> None:
-        """Refuses a federation that cannot train."""
+    def agree(self, name: str | None = None) -> None:
+        """Refuses a federation that cannot train. `name` is the run's, if it has one already."""
         decision.check(self.settings.operating_point, self.dataset.classes)
+        privacy.check(self.settings, len(self.clients.known))
         if self.settings.trains:
-            introduce(self.clients.present, self.settings, self.dataset.classes)
+            introduce(self.clients.present, self.settings)
+        if self.settings.is_private:
+            log.info("%s", TURNED_OFF)
         clients = self.clients.known.values()
         if self._device.type == "cuda" and all(client.device == "cpu" for client in clients):
             log.warning(
@@ -117,11 +123,8 @@ class Setup:
             self.dataset, (c.scored_on + (not self.settings.trains) * c.labelled for c in clients)
         )
         if self.dataset.test is None and self.settings.trains:
-            log.info(
-                "No test set: accuracy is measured on %d images that sites keep out of training",
-                sum(client.scored_on for client in clients),
-            )
-        self._adopt(self._resumed or self._first_state())
+            log.info("No test set: accuracy is measured on images that sites keep out of training")
+        self._adopt(self._resumed or self._first_state(name or new_name(self.settings)))
         if self._deployed and self.dataset.scale:
             self.dataset = _load(self.settings)  # On the scale that the sites have now agreed.
 
@@ -137,8 +140,14 @@ class Setup:
         if self._resumed:
             return
         self.network.load(initial_weights(spec, settings.seed))
-        if surveys:
+        if surveys and not settings.is_private:
             self._survey_features()
+        if settings.hides_counts:
+            self._survey_counts()
+        if settings.is_private:
+            self._centre_privately()
+        if surveys:
+            self._describe_labels()
         if settings.init:
             path = model_file.locate(user_path(settings.init))
             earlier_model.load_into(self.network, self.state.classes, path)
@@ -164,14 +173,42 @@ class Setup:
                 scale = standardise.scale.double().cpu().numpy()
                 reference["features"] = {name: totals[name] for name in SUMS} | {"scale": scale}
 
-    def federation(self) -> Federation:
-        types = self.settings.method.types
-        used = [client for client in self.clients.known.values() if client.takes_part(types)]
-        labels = [[0] * len(self.state.classes), *(client.labels_by_class for client in used)]
-        return Federation(
-            labels_by_class=np.sum(labels, 0).tolist(),
-            unlabelled=sum(client.unlabelled for client in used),
+    def _survey_counts(self) -> None:
+        totals = self._survey("counts", 0).totals
+        counts = {name: np.rint(total.clip(0)).astype(int) for name, total in totals.items()}
+        self.state.repeats = counts["repeats"].item()
+        self.state.counts = Federation(
+            labels_by_class=counts["labels"].tolist(), unlabelled=counts["unlabelled"].item()
         )
+
+    def _centre_privately(self) -> None:
+        standardise, counts = self.network.model.standardise, self.federation()
+        assert standardise
+        total = self._survey("features", len(standardise.mean)).totals["sum"]
+        noise = releases.spread("sum", self.settings) ** 2 * len(self.clients.present) * len(total)
+        # Shrunk by James and Stein's rule, or a mean that is mostly noise would do harm.
+        kept = max(1 - noise / float(total @ total), 0)
+        standardise.centre(kept * total / max(counts.labelled + counts.unlabelled, 1))
+
+    def _describe_labels(self) -> None:
+        settings, counts = self.settings, self.state.all_counts
+        about = "About " * settings.is_private
+        log.info(
+            "%s%s images labelled, %s not", about, f"{counts.labelled:,}", f"{counts.unlabelled:,}"
+        )
+        labels = self.federation(settings.method.first_types).labels_by_class
+        missing = [repr(name) for name, n in zip(self.state.classes, labels, strict=True) if not n]
+        if missing and not settings.is_private:
+            log.warning(
+                "No client that trains has a label for class %s, so the model cannot learn it",
+                ", ".join(missing),
+            )
+
+    def federation(self, types: Collection[ClientType] = ()) -> Federation:
+        """Of the clients of these types, or else of all that train."""
+        known, types = self.clients.known.values(), types or self.settings.method.types
+        used = [client for client in known if client.takes_part(types)]
+        return self.state.counts or sum_of(used, len(self.state.classes))
 
     def ask(
         self,
@@ -181,7 +218,7 @@ class Setup:
         arrays: dict[str, ArrayRecord] | None = None,
     ) -> Exchange:
         """Sums outside a round. It asks again, as a round does, until enough clients answer."""
-        clients, trains = self.clients, isinstance(body, Survey)
+        clients, trains = self.clients, isinstance(body, Survey) and self.settings.trains
 
         def attachments(node: int) -> dict[str, ArrayRecord]:
             return (arrays or {}) | self.attachments(node)
@@ -192,13 +229,14 @@ class Setup:
                 node: Errand(kind, body.but(statistics=declare(client)), partial(attachments, node))
                 for node, client in clients.present.items()
             }
-            exchange = Exchange(clients, errands)
-            replies = send_and_receive(
-                self._grid, exchange.messages, self.settings.timeout, clients.waiting
-            )
-            deque(exchange.read(replies), maxlen=0)
-            labels_lost = trains and not any(c.labelled for c in clients.present.values())
-            if clients.round_stands(self.state.rounds + 1, exchange.sound, labels_lost):
+            exchange = Exchange(clients, errands, needs_labels=trains)
+            deque(exchange.read(clients.send(exchange.messages)), maxlen=0)
+            if exchange.awaited and isinstance(body, Survey):
+                raise TwopflError(
+                    f"To go on without {listing(exchange.awaited)} would expose their sums. Start "
+                    "them and resume, or start a new run in another out=."
+                )
+            if exchange.stands(self.state.rounds + 1):
                 return exchange
 
     def weights(self, resumed: Weights | None) -> Weights:
@@ -240,11 +278,11 @@ class Setup:
         if before != (dataset.classes, dataset.train.images.shape[:2], dataset.fingerprint):
             raise DataChanged("the test set" if dataset.test else "the federation")
 
-    def _first_state(self) -> RunState:
+    def _first_state(self, name: str) -> RunState:
         sites, (height, width, _) = self.clients.known, self.dataset.train.images.shape
         channels = self.settings.dataset.channels or max(site.channels for site in sites.values())
         state = RunState(
-            name=new_name(self.settings),
+            name=name,
             classes=self.dataset.classes,
             shape=(height, width, channels),
             sites={},
@@ -252,9 +290,9 @@ class Setup:
             backbone=self.settings.model.sha256,
             common_scale=common_scale(site.scale for site in sites.values()),
         )
-        for name, site in sites.items():
+        for site in sites.values():
             if site.scale and (misfit := site.scale.misfit(state.common_scale)):
-                raise DataProblems(name, [misfit])
+                raise DataProblems(site.name, [misfit])
         state.sites = sites  # Shared, so that a site which joins late is saved too.
         return state
 

@@ -1,14 +1,16 @@
 """All that the server carries from one round to the next, but for the weights."""
 
+from collections.abc import Collection
 from typing import Any
 
+import numpy as np
 from pydantic import BaseModel, Field, JsonValue
 
 from twopfl_flwr.config.schema import Scale
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.learning.model_file import Usage
-from twopfl_flwr.messages import FAMILIARITY, Profile
+from twopfl_flwr.messages import FAMILIARITY, Federation, Profile
 from twopfl_flwr.outcomes import PhaseResult, RoundRecord
 from twopfl_flwr.strategy.schedule import EarlyStopping
 
@@ -23,6 +25,7 @@ class Progress(BaseModel):
     losses: list[float] | None = None  # By temperature, before held-out labels were trained on.
     phase_began: int = 1  # The first round of the current phase.
     last_round: RoundRecord | None = None
+    few_contributors: list[int] = []  # The rounds in which masks hid little.
 
 
 class Ledger(BaseModel):
@@ -46,6 +49,9 @@ class RunState(BaseModel):
     backbone: str | None = None  # The hash of a frozen backbone's weights.
     reference: dict[str, Any] = Field(default={}, exclude=True)  # It is saved as tensors.
     decision: Decision = Decision()  # Of the final model.
+    # The sums over the sites, where each hides its own. One that joins late is not in them.
+    counts: Federation | None = None
+    repeats: int = 0
     format_1: bool = False  # It began in that format, and keeps to its splits and its scaling.
 
     @property
@@ -58,6 +64,10 @@ class RunState(BaseModel):
         return last is not None and last.round == last.rounds
 
     @property
+    def all_counts(self) -> Federation:
+        return self.counts or sum_of(self.sites.values(), len(self.classes))
+
+    @property
     def usage(self) -> Usage:
         return Usage(self.decision, self.reference.get(FAMILIARITY))
 
@@ -65,3 +75,10 @@ class RunState(BaseModel):
     def scales(self) -> ModelScales:
         own = {name: site.scale for name, site in sorted(self.sites.items()) if site.scale}
         return ModelScales.of(own, self.common_scale, per_image=self.format_1)
+
+
+def sum_of(clients: Collection[Profile], classes: int) -> Federation:
+    labels = np.sum([[0] * classes, *(client.labels_by_class for client in clients)], 0)
+    return Federation(
+        labels_by_class=labels.tolist(), unlabelled=sum(c.unlabelled for c in clients)
+    )

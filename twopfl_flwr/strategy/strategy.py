@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from copy import deepcopy
 from itertools import chain
 from typing import Self
@@ -15,10 +15,12 @@ from flwr.serverapp.strategy import Strategy
 from torch import nn
 
 from twopfl_flwr import methods
+from twopfl_flwr.errors import listing
 from twopfl_flwr.evaluation import familiarity, intervals, scoring
 from twopfl_flwr.learning.network import fingerprint
-from twopfl_flwr.messages import Plan, Profile, Task, Weights, from_record, to_record
+from twopfl_flwr.messages import Federation, Plan, Profile, Task, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord
+from twopfl_flwr.privacy.policy import FEWEST
 from twopfl_flwr.strategy import method_checks, records
 from twopfl_flwr.strategy.exchange import Errand, Exchange
 from twopfl_flwr.strategy.requests import Requests
@@ -97,7 +99,7 @@ class TwoPFL(Strategy):
         task = self._task(method, plan)
         if settings.recipe.equal_steps and sizes:
             # If large clients took more steps as well as weighing more, their classes would win.
-            task = task.but(steps=settings.recipe.steps_for(sum(sizes.values()) / len(sizes)))
+            task = task.but(steps=settings.recipe.steps_for(self._mean_size(sizes.values(), plan)))
         # The largest go first, so that no worker is left with one at the end. Clients that sit out
         # still report, or rounds would be judged on different images.
         nodes = sorted(clients.present, key=lambda node: -sizes.get(node, 0))
@@ -114,12 +116,13 @@ class TwoPFL(Strategy):
         first = next(updates, None)
         average = method.aggregate(task.round, chain([first], updates)) if first else None
         deque(updates, maxlen=0)  # The method need not have read them all.
-        labels_lost = {*task.plan.types} != {"III"} and not any(
-            c.labelled for c in exchange.trained
-        )
-        if not self._settle(labels_lost):
+        if not self._settle():
             return None, None
 
+        weights = self._sent_weights.copy()
+        if average is not None:
+            weights = method_checks.weights(average, weights)
+        weights = method.step(task.round, weights, exchange.totals)
         method.update(task.round, task.plan, exchange.totals)
         progress.method, progress.memory = method_checks.state(method), method.memory
         progress.thresholds = task.plan.thresholds or progress.thresholds
@@ -128,11 +131,10 @@ class TwoPFL(Strategy):
         if exchange.totals["losses"].any():
             progress.losses = exchange.totals["losses"].tolist()
         seconds, self._started = time.perf_counter() - (self._started or 0), None
-        known = self._clients.known.values()
-        progress.last_round = records.of_round(task, exchange, known, len(self._schedule), seconds)
-        weights = self._sent_weights.copy()
-        if average is not None:
-            weights = method_checks.weights(average, weights)
+        counts = self._state.all_counts
+        progress.last_round = records.of_round(task, exchange, counts, len(self._schedule), seconds)
+        if self._settings.masks and 0 < len(exchange.trained) < FEWEST:
+            progress.few_contributors.append(task.round.number)
         weights[self._class_bias] = 0 if (bias := method.class_bias()) is None else bias
         return to_record(weights), _metrics(**progress.last_round.model_dump())
 
@@ -155,9 +157,17 @@ class TwoPFL(Strategy):
         if self.is_finished or not self._state.is_trained:
             return None
         deque(self.exchange.read(replies), maxlen=0)
-        self.is_finished = self._settle(labels_lost=False)
+        self.is_finished = self._settle()
         accuracy = intervals.proportion(self.exchange.totals["test"])
         return _metrics(accuracy=accuracy and accuracy.value) if self.is_finished else None
+
+    def _mean_size(self, sizes: Collection[int], plan: Plan) -> float:
+        """Of the clients that train or, if they hide their counts, of all that could."""
+        if not (counts := self._state.counts):
+            return sum(sizes) / len(sizes)
+        known = self._clients.known.values()
+        able = [client for client in known if client.takes_part(plan.types) and _size(client, plan)]
+        return _size(counts, plan) / len(able)
 
     def _method(self) -> methods.Method:
         federation = self._setup.federation()
@@ -201,6 +211,7 @@ class TwoPFL(Strategy):
             sites_score=self._setup.dataset.test is None,
             held_out_is_unseen=done > 0 and self._schedule.round(done).hold_out,
             features=familiarity.width(self._setup.network) if self._state.is_trained else 0,
+            head_inputs=self._setup.network.spec.features or 0,
         )
         self.task, self._sent_method, self._sent_weights = task, method, _vector(arrays)
         trained_only = {"weights": to_record(self._sent_weights)}
@@ -220,26 +231,33 @@ class TwoPFL(Strategy):
             )
 
         errands = {node: errand(node, train) for node, train in trains.items()}
-        self.exchange = Exchange(self._clients, errands, self._variances)
+        needs_labels = not self._state.is_trained and {*task.plan.types} != {"III"}
+        self.exchange = Exchange(self._clients, errands, self._variances, needs_labels)
         return self.exchange.messages
 
-    def _settle(self, labels_lost: bool) -> bool:
+    def _settle(self) -> bool:
         """Whether enough clients have answered. If not, nothing changes."""
         exchange, progress, number = self.exchange, self._progress, self._state.rounds + 1
         self._bytes += exchange.bytes
-        if not self._clients.round_stands(number, exchange.sound, labels_lost):
+        if not exchange.stands(number):
             return False
+        if exchange.awaited:
+            log.warning(
+                "Round %d is skipped. Its sum was unmasked before, and to take it again without %s "
+                "would expose them",
+                *(number, listing(exchange.awaited)),
+            )
         exchange.bytes, self._bytes, self.ended_phase = self._bytes, 0, None
         if progress.last_round and self._ends_phase(self.task.plan):
             name, rounds = progress.last_round.phase, number - progress.phase_began
             self.ended_phase = records.of_phase(
-                self.task, exchange, self._clients.known.values(), name, rounds
+                self.task, exchange, self._state.all_counts, name, rounds
             )
             progress.phase_began = number
         return True
 
 
-def _size(client: Profile, plan: Plan) -> int:
+def _size(client: Profile | Federation, plan: Plan) -> int:
     """The most images that it has to train on."""
     return client.labelled + plan.unlabelled * client.unlabelled
 

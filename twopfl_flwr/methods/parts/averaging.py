@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twopfl_flwr.messages import Weights
+from twopfl_flwr.statistics import rounded
 
 
 def weighted_mean(updates: Iterable[tuple[Weights, float, Hashable]]) -> Weights | None:
@@ -14,7 +15,7 @@ def weighted_mean(updates: Iterable[tuple[Weights, float, Hashable]]) -> Weights
     sums: dict[Hashable, NDArray[np.float64]] = {}
     totals: dict[Hashable, float] = defaultdict(float)
     for weights, weight, group in updates:
-        weighted = np.multiply(weights, weight, dtype=np.float64)
+        weighted = rounded(np.multiply(weights, weight, dtype=np.float64))
         if group in sums:
             weighted += sums[group]
         sums[group] = weighted

@@ -1,0 +1,29 @@
+"""Differentially private gradient descent (Abadi et al., 2016) on a linear head, in full batches.
+
+Sampling would have to stay secret from the server to buy anything, and full batches suit a small
+head best (Mehta et al., 2023). The sites' half is in client/private.py.
+"""
+
+import numpy as np
+
+from twopfl_flwr.messages import Plan, Round, Weights
+from twopfl_flwr.methods.base import Method
+from twopfl_flwr.methods.client import Client
+from twopfl_flwr.statistics import Statistics
+
+_RATE, _MOMENTUM = 30.0, 0.9
+
+
+class PrivateDescent(Method):
+    def plan(self, round: Round) -> Plan:
+        return Plan(phase="Private training")
+
+    def step(self, round: Round, weights: Weights, totals: Statistics) -> Weights:
+        gradient = totals["gradient"].ravel() / max(self.federation.labelled, 10)
+        velocity = _MOMENTUM * self.memory.get("velocity", 0) + gradient
+        self.memory["velocity"] = np.asarray(velocity)
+        weights[: len(gradient)] -= _RATE * velocity  # The head's weights come first.
+        return weights
+
+    def train(self, client: Client) -> None:
+        raise NotImplementedError("Sites send a gradient instead.")
