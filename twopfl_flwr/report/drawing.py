@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from twopfl_flwr.outcomes import RoundResult
+from twopfl_flwr.report.evidence import Score
 
 # Okabe and Ito's colours, then some of Paul Tol's. Both sets were made for colour blindness.
 COLOURS = (
@@ -34,6 +35,7 @@ class Plot:
     name: str  # Of its exported files.
     title: str
     figure: Figure
+    note: str = ""  # Shown above it on a page.
 
     def render(self, kind: str) -> bytes:
         file = io.BytesIO()
@@ -94,6 +96,25 @@ def line(axes: Axes, index: int, label: str, points: Sequence[tuple[float, float
     """Draws shares as percentages, and skips those that are None."""
     if known := [(x, 100 * y) for x, y in points if y is not None]:
         axes.plot(*zip(*known, strict=True), markevery=len(known) // 40 + 1, **look(index, label))
+
+
+def band(axes: Axes, index: int, label: str, points: Sequence[tuple[float, Score | None]]) -> None:
+    """A line, with its intervals shaded."""
+    line(axes, index, label, [(x, score.value) for x, score in points if score])
+    ends = [(x, 100 * s.interval[0], 100 * s.interval[1]) for x, s in points if s and s.interval]
+    if len(ends) == 1:
+        axes.vlines(*ends[0], color=colour(index), alpha=0.3, linewidth=6)
+    elif ends:
+        xs, lows, highs = zip(*ends, strict=True)
+        axes.fill_between(xs, lows, highs, color=colour(index), alpha=0.15, linewidth=0)
+
+
+def bars(axes: Axes, index: int, label: str, points: Sequence[tuple[float, Score]]) -> None:
+    """A line, with its intervals as error bars."""
+    line(axes, index, label, [(x, score.value) for x, score in points])
+    for x, score in points:
+        if score.interval:
+            axes.vlines(x, 100 * score.interval[0], 100 * score.interval[1], color=colour(index))
 
 
 def round_axis(axes: Axes, rounds: int) -> None:

@@ -11,7 +11,10 @@ import yaml
 
 from twopfl_flwr.config.compose import CONF_DIR
 from twopfl_flwr.config.schema import MethodSettings
+from twopfl_flwr.errors import listing
 from twopfl_flwr.outcomes import PhaseResult, RunResult
+from twopfl_flwr.report import evidence
+from twopfl_flwr.report.evidence import Gain, Score
 from twopfl_flwr.report.naming import method_names, numbered, setting_names
 from twopfl_flwr.report.runs import Run, gather
 
@@ -48,7 +51,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Group:
-    """The finished runs of one method on one setting, one for each seed."""
+    """The scored runs of one method on one setting, one for each seed."""
 
     method: Method
     runs: list[Run]
@@ -66,8 +69,22 @@ class Group:
         return [run.result for run in self.runs if run.result]
 
     @property
-    def accuracy(self) -> Spread:
-        return Spread.of(result.accuracy for result in self.results) or Spread(math.nan, None)
+    def by_seed(self) -> dict[int, RunResult]:
+        return {run.settings.seed: run.result for run in self.runs if run.result}
+
+    @property
+    def accuracy(self) -> Score:
+        return self.score("accuracy") or Score(math.nan, None)
+
+    @property
+    def coverage(self) -> str:
+        return evidence.coverage(self.results)
+
+    def score(self, name: str) -> Score | None:
+        return evidence.over_seeds(evidence.score(result, name) for result in self.results)
+
+    def gain_over(self, other: "Group") -> Gain:
+        return evidence.gain(self.by_seed, other.by_seed)
 
     @property
     def labels(self) -> float:
@@ -90,7 +107,7 @@ Families = dict[str, list[Group]]
 def by_setting(runs: Sequence[Run]) -> list[Group]:
     """Sorted by setting, then by method. A seed that was run twice counts once."""
     default = default_method()
-    finished = [run for run in runs if run.result]
+    finished = [run for run in runs if run.is_scored]
     finished.sort(key=lambda run: _method_order(run, default))
     seeds = [
         sorted({run.settings.seed: run for run in same}.values(), key=lambda run: run.settings.seed)
@@ -121,6 +138,18 @@ def families(groups: Sequence[Group], *differing: str) -> Families:
 def by_method(groups: Iterable[Group]) -> dict[Method, list[Group]]:
     """In the page's order of methods."""
     return gather(sorted(groups, key=lambda group: group.method), lambda group: group.method)
+
+
+def scored_on(settings: Families) -> str:
+    """What each setting's scores cover, as a note on a table or figure."""
+    covers = {
+        name: evidence.coverage([result for group in family for result in group.results])
+        for name, family in settings.items()
+    }
+    found = gather(covers, covers.__getitem__)
+    if len(found) == 1:
+        return f"Scored on {next(iter(found))}."
+    return f"Scored on {'; '.join(f'{one} ({listing(names)})' for one, names in found.items())}."
 
 
 def mean_and_deviation(values: Iterable[float | None]) -> str:

@@ -5,7 +5,7 @@ import hashlib
 from twopfl_flwr.config.schema import Model, Settings
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.outcomes import RunResult
-from twopfl_flwr.report import score_tables
+from twopfl_flwr.report import evidence, score_tables
 from twopfl_flwr.report.tables import Table, as_markdown
 
 _LIMITS = (
@@ -14,7 +14,7 @@ _LIMITS = (
     "Predictive values change with how common each class is.",
     "It always chooses one of its classes. An image that is not marked unfamiliar may still be "
     "of none of them.",
-    "Probabilities are calibrated on validation labels, so may be off at sites that have none.",
+    "Its probabilities may be off, above all at sites that had no validation labels.",
     "It is not a medical device.",
 )
 
@@ -28,7 +28,7 @@ def write(
     if for_site:
         warnings = [w for w in warnings if not any(w in site.warnings for site in others)]
         result = result.but(sites=[site for site in result.sites if site not in others])
-    is_named = settings.dataset.source == "sites"
+    is_named, is_scored = settings.dataset.source == "sites", bool(evidence.score(result))
     preparation = (
         f"Images are resized to {width}×{height}, without cropping, and read as "
         f"{'grey' if channels == 1 else 'RGB'}. Deep images go through their own window, or else "
@@ -56,18 +56,20 @@ def write(
     versions += [f"SHA-256 of the backbone: {settings.model.sha256}"] * bool(settings.model.sha256)
     blocks = [
         "# Model card",
-        as_markdown(" ".join([result.headline, *result.caveats])),
+        as_markdown(" ".join([evidence.headline(result), *(result.caveats if is_scored else ())])),
         *(f"> **Warning.** {as_markdown(warning)}" for warning in warnings),
+        _table(score_tables.by_site(result) if is_named else None),
+        _table(score_tables.overall(result) if is_scored else None),
+        _table(score_tables.by_class(result.by_class)),
+        _table(score_tables.comparison(result)),
         _section("The model", model),
         _section("Training", training),
         _table(_data(result, is_named)),
-        _table(score_tables.overall(result)),
-        _table(score_tables.by_class(result.by_class)),
-        *[_table(score_tables.by_site(result))] * is_named,
+        _section("Privacy", result.privacy.sentences),
         _section("Limits", list(_LIMITS)),
         _section("Versions and hashes", versions),
     ]
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
 
 
 def with_hash(card: str, model: bytes) -> bytes:
@@ -88,20 +90,21 @@ def _architecture(model: Model) -> str:
 
 def _data(result: RunResult, by_site: bool) -> Table:
     holders = [(site.name, site.labels_by_class, site.unlabelled) for site in result.sites]
+    masked = [None] * len(result.classes)
     rows = [
-        [name, *(f"{count:,}" for count in labels), f"{unlabelled:,}"]
+        [name, *map(score_tables.count, [*(labels or masked), unlabelled])]
         for name, labels, unlabelled in [
             *holders * by_site,
             ("All sites", result.labels_by_class, result.unlabelled),
         ]
-        if labels is not None
     ]
     return Table("data", "Images by label", ["Site", *result.classes, "No label"], rows)
 
 
 def _section(title: str, lines: list[str]) -> str:
-    return f"## {title}\n\n" + "\n".join(f"- {as_markdown(line)}" for line in lines)
+    items = "\n".join(f"- {as_markdown(line)}" for line in lines)
+    return items and f"## {title}\n\n{items}"
 
 
-def _table(table: Table) -> str:
-    return f"## {table.title}\n\n{table.markdown().rstrip()}"
+def _table(table: Table | None) -> str:
+    return f"## {table.title}\n\n{table.markdown().rstrip()}" if table and table.rows else ""

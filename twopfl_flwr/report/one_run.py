@@ -1,175 +1,129 @@
-"""The report on one run."""
+"""The report on one run. It opens with how good the model is, where, and where not to use it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import PowerNorm
-
-from twopfl_flwr.outcomes import RoundResult, RunResult, percent
-from twopfl_flwr.report import drawing
-from twopfl_flwr.report.drawing import Plot
-from twopfl_flwr.report.page import Page
+from twopfl_flwr.config.schema import Settings
+from twopfl_flwr.errors import listing
+from twopfl_flwr.outcomes import RunResult
+from twopfl_flwr.report import classes, counts, evidence, score_tables, training
+from twopfl_flwr.report.page import Fold, Page, Part, Section
 from twopfl_flwr.report.runs import Run, baseline_of
 from twopfl_flwr.report.tables import Table
 
-_MAX_TICKS = 64
-_MAX_NUMBERED = 12
+_MOST_SITES = 25  # In a table that is not folded.
+_WARNINGS_IN_SIGHT = 4
 
 
 def page(run: Run) -> Page:
-    parts = [*_by_round(run), *(_of_result(run.result) if run.result else ())]
-    if run.rounds:
-        parts.append(_cost(run.rounds, run.result))
-    settings = [[key, str(value)] for key, value in run.identity.items() if key != "method.phases"]
-    parts.append(Table("settings", "Settings", ["Key", "Value"], settings))
-    return Page(
-        f"{run.settings.method.label} on {run.settings.dataset.source}", _answer(run), parts, []
-    )
-
-
-def _answer(run: Run) -> str:
-    method, result = run.settings.method.label, run.result
+    settings, result = run.settings, run.result
+    title = f"{settings.method.label} on" if settings.trains else "An earlier model, scored on"
+    title += f" {settings.dataset.source}"
+    rows = [[key, str(value)] for key, value in run.identity.items() if key != "method.phases"]
+    ending: list[Part] = [
+        *training.parts(run),
+        Fold("Settings", [Table("settings", "", ["Key", "Value"], rows)]),
+    ]
     if not result:
-        scores = [record.accuracy for record in run.rounds if record.accuracy is not None]
-        so_far = f" Accuracy so far is {scores[-1]:.2%}." if scores else ""
-        planned = run.rounds[-1].rounds if run.rounds else sum(run.settings.rounds)
-        return f"This run is unfinished, after {len(run.rounds)} of {planned} rounds.{so_far}"
-    where = "the test set" if result.scored_on == "test set" else "the sites' held-out labels"
-    answer = f"{method} reached {result.accuracy:.2%} accuracy on {where}, "
-    answer += f"with {result.labels:,} labels."
-    if run.settings.method.uses_unlabelled and (base := baseline_of(run)):
-        gain = 100 * (result.accuracy - base.accuracy)
-        verb = "added" if gain >= 0 else "cost"
-        answer += f" Unlabelled images {verb} {abs(gain):.2f} points: "
-        answer += f"labels alone gave {base.accuracy:.2%}."
-    return " ".join([answer, *result.caveats])
+        planned = run.rounds[-1].rounds if run.rounds else sum(settings.rounds)
+        answer = f"This run is unfinished, after {len(run.rounds)} of {planned} rounds."
+        return Page(title, f"{answer} It has no final score.", ending)
+    protection = result.privacy.sentences
+    parts = [
+        *(_by_site(result) if settings.dataset.source == "sites" else ()),
+        *(_scores(result) if run.is_scored else ()),
+        *([Section("Privacy", protection)] if protection else ()),
+        *counts.holdings(result),
+        *ending,
+    ]
+    return Page(
+        f"{title}, with {result.labels:,} labels" if settings.trains and result.labels else title,
+        evidence.headline(result),
+        parts,
+        _warnings(result),
+        list(_remarks(run, result)),
+        only_exported=classes.by_site_as_one(result),
+    )
 
 
-def _by_round(run: Run) -> Iterator[Plot]:
-    if not (rounds := run.rounds):
+def _scores(result: RunResult) -> Iterator[Part]:
+    yield replace(score_tables.overall(result), note=f"On {evidence.coverage([result])}.")
+    yield from classes.overall(result)
+    yield from classes.by_site(result)
+    yield from counts.confusion(result)
+    yield from counts.calibration(result)
+
+
+def _warnings(result: RunResult) -> list[str]:
+    """The gravest first: those of sites without a score, then of those with the lowest."""
+    warned = sorted((s for s in result.sites if s.warnings), key=lambda s: s.accuracy or 0)
+    of_sites = [warning for site in warned for warning in site.warnings]
+    others = [warning for warning in result.warnings if warning not in of_sites]
+    if len(warned) <= _WARNINGS_IN_SIGHT:
+        return [*of_sites, *others]
+    names = ", ".join(site.name for site in warned)
+    summary = f"Do not use the model at {names} before reading that site's warning, below."
+    return [summary, *others, *of_sites]
+
+
+def _remarks(run: Run, result: RunResult) -> Iterator[str]:
+    if point := result.decision.operating_point:
+        yield f"Operating point{_aim(run.settings)}. {point}{_at_operating_point(result)}"
+    if result.missing:
+        yield f"{listing(result.missing)} did not get the final model."
+    if not run.is_scored:
         return
-    figure, (axes,) = drawing.panels(1, 3.2)
-    drawing.line(axes, 0, "Accuracy", [(record.round, record.accuracy) for record in rounds])
-    drawing.mark_phases(axes, rounds)
-    axes.set_ylabel("Accuracy %")
-    yield Plot("accuracy", "Accuracy by round", figure)
-
-    if run.makes_pseudo_labels:
-        figure, (axes,) = drawing.panels(1, 3.6)
-        measures = {
-            "threshold": "φ",
-            "ldr": "LDR",
-            "pseudo_label_ratio": "Pseudo-label ratio",
-            "pseudo_label_accuracy": "Pseudo-label accuracy",
-        }
-        for index, (key, label) in enumerate(measures.items()):
-            drawing.line(axes, index, label, [(r.round, getattr(r, key)) for r in rounds])
-        drawing.mark_phases(axes, rounds)
-        axes.set_ylabel("%")
-        drawing.legend_below(figure)
-        yield Plot("pseudo-labels", "Pseudo-labelling by round", figure)
-
-
-def _of_result(result: RunResult) -> Iterator[Plot | Table]:
-    measures = ("accuracy", "threshold", "ldr", "pseudo_label_ratio", "pseudo_label_accuracy")
-    yield Table(
-        "phases",
-        "By phase, in %",
-        ["Phase", "Rounds", "Accuracy", "φ", "LDR", "Pseudo-label ratio", "Pseudo-label accuracy"],
-        [
-            [p.name, str(p.rounds), *(percent(getattr(p, m)) for m in measures)]
-            for p in result.phases
-        ],
-    )
-    scores = (result.balanced_accuracy, result.macro_f1, result.auc, result.calibration_error)
-    yield Table(
-        "scores",
-        "The final model, in %",
-        ["Accuracy", "Balanced accuracy", "Macro F1", "AUC", "Calibration error"],
-        [[percent(share) for share in (result.accuracy, *scores)]],
-    )
-
-    held = np.array([[*(site.labels_by_class or ()), site.unlabelled] for site in result.sites])
-    rows = [f"{drawing.short(site.name)} ({site.type})" for site in result.sites]
-    columns = [*map(drawing.short, result.classes), "no label"]
-    figure, (axes,) = drawing.panels(1, _height(len(rows)))
-    _heat_map(axes, held, held, rows, columns, "Images")
-    axes.set_ylabel("Client (type)")
-    yield Plot("clients", "Who holds what", figure)
-
-    confusion = np.array(result.confusion)
-    figure, (axes,) = drawing.panels(1, _height(len(confusion)))
-    shares = 100 * confusion / np.maximum(confusion.sum(1, keepdims=True), 1)
-    _heat_map(axes, shares, confusion, columns[:-1], columns[:-1], "% of the true class")
-    axes.set(xlabel="Predicted", ylabel="True")
-    yield Plot("confusion", "Confusion matrix", figure)
-
-    bins = result.calibration
-    figure, (axes, counts) = drawing.panels(2, 3.2, columns=2)
-    steps = zip(bins.images, bins.promised, bins.correct, strict=True)
-    axes.plot([0, 100], [0, 100], color="grey", linestyle=":")
-    drawing.line(axes, 0, "Model", [(100 * said / n, right / n) for n, said, right in steps if n])
-    axes.set(xlabel="Confidence %", ylabel="Accuracy %")
-    counts.stairs(
-        bins.images, np.linspace(0, 100, len(bins.images) + 1), fill=True, color=drawing.colour(0)
-    )
-    counts.set(xlabel="Confidence %", ylabel="Images")
-    yield Plot("calibration", "Calibration", figure)
-
-
-def _cost(rounds: Sequence[RoundResult], result: RunResult | None) -> Table:
-    rows = []
-    for phase in dict.fromkeys(record.phase for record in rounds):
-        own = [record for record in rounds if record.phase == phase]
-        seconds, sent = sum(r.seconds for r in own), sum(r.bytes for r in own)
-        rows.append(
-            [
-                phase,
-                f"{seconds:,.1f}",
-                f"{sent / 1e6:,.1f}",
-                f"{sum(r.images_trained for r in own):,}",
-            ]
+    yield from result.caveats
+    if result.format == 1:
+        yield (
+            "This run is from an earlier release, which recorded no intervals and did not check "
+            "sites for warnings. Its scores may be far off."
         )
-    if result and result.closing_bytes:
-        rows.append(["Scoring and delivery", "–", f"{result.closing_bytes / 1e6:,.1f}", "0"])
-    return Table("cost", "Time and traffic", ["Phase", "Seconds", "MB", "Images trained on"], rows)
-
-
-def _height(rows: int) -> float:
-    return 2.2 + min(0.3 * rows, 8.5)
-
-
-def _heat_map(
-    axes: Axes,
-    values: np.ndarray,
-    counts: np.ndarray,
-    rows: list[str],
-    columns: list[str],
-    unit: str,
-) -> None:
-    # A square-root scale keeps small counts visible beside large ones.
-    norm = PowerNorm(0.5, 0, max(values.max(), 1))
-    image = axes.imshow(values, cmap="Blues", norm=norm, aspect="auto", interpolation="none")
-    axes.figure.colorbar(image, label=unit, aspect=40)
-    for axis, names in ((axes.xaxis, columns), (axes.yaxis, rows)):
-        step = -(-len(names) // _MAX_TICKS)
-        # Ticks are picked from the end, so that the last column, "no label", always has one.
-        ticks = range(len(names))[::-step]
-        axis.set_ticks(
-            ticks, [names[tick] for tick in ticks], fontsize=10 if len(ticks) < 30 else 7
+    method = run.settings.method
+    is_compared = run.settings.trains and method.uses_unlabelled and not method.reveal_labels
+    if is_compared and (base := baseline_of(run)) and (alone := evidence.score(base)):
+        seed = run.settings.seed
+        yield (
+            f"{evidence.unlabelled_effect(evidence.gain({seed: result}, {seed: base}))} At this "
+            f"seed, labels alone gave {alone.in_words} on {evidence.coverage([base])}."
         )
-    if len(columns) * max(map(len, columns)) > 70:
-        axes.tick_params("x", rotation=90)
-    if len(columns) <= _MAX_NUMBERED and len(rows) <= 2 * _MAX_NUMBERED:
-        for row, column in zip(*counts.nonzero(), strict=True):
-            colour = "white" if norm(values[row, column]) > 0.6 else "black"
-            axes.text(
-                column,
-                row,
-                f"{counts[row, column]:,}",
-                ha="center",
-                va="center",
-                color=colour,
-                size=8,
-            )
+
+
+def _aim(settings: Settings) -> str:
+    """A run that only scores a model does not know it."""
+    for name in ("sensitivity", "specificity"):
+        if target := getattr(settings.operating_point, name):
+            return f", set on validation labels for {100 * target:g}% {name}"
+    return ""
+
+
+def _at_operating_point(result: RunResult) -> str:
+    for one in result.by_class:
+        if one.name == result.decision.positive:
+            found = {name: evidence.score(one, name) for name in ("sensitivity", "specificity")}
+            known = [f"{name} {score.in_words}" for name, score in found.items() if score]
+            return f" On the scored images, that gives {' and '.join(known)}."
+    return ""
+
+
+def _by_site(result: RunResult) -> Iterator[Part]:
+    warned = {site.name for site in result.sites if site.warnings}
+    # So that they are on the first screen, however many sites there are.
+    result = result.but(sites=sorted(result.sites, key=lambda site: not site.warnings))
+    key = (
+        "A site of type I has labelled all its images, II some and III none. Balanced accuracy "
+        "gives each class the same weight."
+    )
+    tables = [replace(score_tables.by_site(result), note=key)]
+    if joining := score_tables.comparison(result):
+        note = (
+            "Each site is scored on the same images as in the table by site. Differences are the "
+            "federation's gain in points, and count only if their interval excludes zero."
+        )
+        tables.append(replace(joining, note=note))
+    for table in tables:
+        shown = replace(table, flagged=warned)
+        if len(table.rows) > _MOST_SITES:
+            yield Fold(f"{table.title} ({len(table.rows):,} sites)", [replace(shown, title="")])
+        else:
+            yield shown

@@ -10,15 +10,25 @@ from matplotlib.colors import to_rgba
 from twopfl_flwr.outcomes import PhaseResult
 from twopfl_flwr.report import drawing
 from twopfl_flwr.report.drawing import Plot
-from twopfl_flwr.report.groups import Families, Group, Method, Spread, by_method, mean_and_deviation
+from twopfl_flwr.report.evidence import over_seeds, score
+from twopfl_flwr.report.groups import (
+    Families,
+    Group,
+    Method,
+    Spread,
+    by_method,
+    mean_and_deviation,
+    scored_on,
+)
 from twopfl_flwr.report.tables import Table
 
 _HATCHES = ("", "//", "..", "\\\\", "xx", "--", "oo")
 
 
 def parts(settings: Families) -> Iterator[Plot | Table]:
-    yield _table(settings)
-    yield _accuracy_plot(settings)
+    if trained := {name: own for name, own in settings.items() if any(g.phases for g in own)}:
+        yield _table(trained)
+        yield _accuracy_plot(trained)
     labellers: dict[Method, dict[str, Group]] = {}
     for name, family in settings.items():
         for group in family:
@@ -37,7 +47,8 @@ def _table(settings: Families) -> Table:
         for index, measure in enumerate(("Accuracy %", "LDR %", "Rounds")):
             rows.append([name, measure, *(cell[index] for cell in cells)])
     header = ["Setting", "", *columns.values()]
-    return Table("poster", "By method and phase, as on the poster", header, rows)
+    note = f"{scored_on(settings)} LDR is a mean ± standard deviation over seeds."
+    return Table("poster", "By method and phase, as on the poster", header, rows, note)
 
 
 def _columns(groups: list[Group]) -> dict[tuple[Method, str], str]:
@@ -66,7 +77,7 @@ def _columns(groups: list[Group]) -> dict[tuple[Method, str], str]:
 
 def _cells(seeds: list[PhaseResult]) -> tuple[str, str, str]:
     return (
-        mean_and_deviation(phase.accuracy for phase in seeds),
+        str(over_seeds(map(score, seeds)) or "–"),
         mean_and_deviation(phase.ldr for phase in seeds),
         f"{round(mean(phase.rounds for phase in seeds), 2):g}" if seeds else "–",
     )
@@ -76,19 +87,16 @@ def _accuracy_plot(settings: Families) -> Plot:
     figure, panels = drawing.panel_for_each(settings, 3.2)
     for axes, family in panels:
         for group in family:
-            by_round = zip_longest(*([r.accuracy for r in run.rounds] for run in group.runs))
-            means = [
-                (number, spread.mean if spread else None)
-                for number, spread in enumerate(map(Spread.of, by_round), 1)
-            ]
-            drawing.line(axes, group.method.index, group.method.name, means)
+            by_round = zip_longest(*(map(score, run.rounds) for run in group.runs))
+            means = list(enumerate(map(over_seeds, by_round), 1))
+            drawing.band(axes, group.method.index, group.method.name, means)
         # Marking every method's switches would hide the curves.
         if phased := next((group for group in family if len(group.phases) > 1), None):
             drawing.mark_switches(axes, phased.first.rounds, f"{phased.method.name} changes phase")
         drawing.round_axis(axes, max(len(run.rounds) for group in family for run in group.runs))
         axes.set_ylabel("Accuracy %")
     drawing.legend_below(figure)
-    return Plot("accuracy", "Accuracy by round", figure)
+    return Plot("accuracy", "Accuracy by round", figure, scored_on(settings))
 
 
 def _pseudo_label_plot(labellers: dict[Method, dict[str, Group]]) -> Plot:

@@ -7,7 +7,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from twopfl_flwr.report import drawing
 from twopfl_flwr.report.drawing import Plot
-from twopfl_flwr.report.groups import Families, Group, Method, by_method, families
+from twopfl_flwr.report.groups import Families, Group, Method, by_method, families, scored_on
 from twopfl_flwr.report.tables import Table
 
 _MARGINS = (0.01, 0.02)
@@ -27,16 +27,14 @@ def budget_sweeps(groups: Sequence[Group]) -> Families:
 def answer(budgets: Families) -> str | None:
     for name, family in budgets.items():
         if ceiling := _ceiling(family):
-            (first, labels), *rest = (
-                (method.name, _needed(own, ceiling, _MARGINS[0]))
+            needs = (
+                f"{method.name}, {_needed(own, ceiling, _MARGINS[0])}"
                 for method, own in _curves(family).items()
             )
-            needs = [f"{first} needs {labels} labels", *map(" ".join, rest)]
-            if rest:
-                needs[-1] = f"and {needs[-1]}"
             return (
-                f"On {name}, every label gives {ceiling.accuracy.mean:.2%} accuracy. "
-                f"To come within one point of that, {', '.join(needs)}."
+                f"On {name}, every label gives {ceiling.accuracy.in_words} accuracy on "
+                f"{ceiling.coverage}. Labels needed to come within one point of that: "
+                f"{'; '.join(needs)}."
             )
     return None
 
@@ -56,6 +54,7 @@ def parts(budgets: Families) -> Iterator[Plot | Table]:
             for name, family in budgets.items()
             for method, own in _curves(family).items()
         ],
+        scored_on(budgets),
     )
 
 
@@ -65,7 +64,8 @@ def labels_needed(points: Sequence[tuple[float, float]], target: float) -> str:
         return f"over {points[-1][0]:,.0f}"
     for (fewer, below), (more, above) in reversed(list(pairwise(points))):
         if below < target:
-            return f"about {fewer * (more / fewer) ** ((target - below) / (above - below)):,.0f}"
+            step = (target - below) / (above - below)
+            return f"about {max(fewer, 1) ** (1 - step) * more**step:,.0f}"
     return f"{points[0][0]:,.0f} or fewer"
 
 
@@ -81,12 +81,25 @@ def _curves(family: list[Group]) -> dict[Method, list[Group]]:
 def _ceiling(family: list[Group]) -> Group | None:
     """The best group that saw every label. Each budget splits the images among clients anew."""
     revealed = (group for group in family if group.method.settings.reveal_labels)
-    return max(revealed, key=lambda group: group.accuracy.mean, default=None)
+    return max(revealed, key=lambda group: group.accuracy.value, default=None)
 
 
 def _needed(curve: list[Group], ceiling: Group | None, margin: float) -> str:
-    points = [(group.labels, group.accuracy.mean) for group in curve]
-    return labels_needed(points, ceiling.accuracy.mean - margin) if ceiling else "–"
+    """With the range that the ends of each budget's interval give."""
+    if not ceiling:
+        return "–"
+    gaps = [(group.labels, group.gain_over(ceiling)) for group in curve]
+    likely = labels_needed([(labels, gap.value) for labels, gap in gaps], -margin)
+    ends = [(labels, gap.interval) for labels, gap in gaps if gap.interval]
+    if len(ends) < len(gaps):
+        return "cannot tell"
+    fewest = labels_needed([(labels, high) for labels, (_, high) in ends], -margin)
+    most = labels_needed([(labels, low) for labels, (low, _) in ends], -margin)
+    if fewest.endswith("or fewer") and most.startswith("over"):
+        return "cannot tell"
+    if fewest == most:
+        return likely
+    return f"{likely} ({fewest.removeprefix('about ')} to {most.removeprefix('about ')})"
 
 
 def _plot(budgets: Families) -> Plot:
@@ -94,21 +107,18 @@ def _plot(budgets: Families) -> Plot:
     for axes, family in panels:
         curves = _curves(family)
         for method, own in curves.items():
-            axes.errorbar(
-                [group.labels for group in own],
-                [100 * group.accuracy.mean for group in own],
-                [100 * (group.accuracy.deviation or 0) for group in own],
-                capsize=3,
-                **drawing.look(method.index, method.name),
-            )
+            points = [(group.labels, group.accuracy) for group in own]
+            drawing.bars(axes, method.index, method.name, points)
         if ceiling := _ceiling(family):
             look = drawing.look(ceiling.method.index, ceiling.method.name)
             look.update(marker="", linestyle="--")
-            axes.axhline(100 * ceiling.accuracy.mean, **look)
+            axes.axhline(100 * ceiling.accuracy.value, **look)
+            if ends := ceiling.accuracy.interval:
+                axes.axhspan(100 * ends[0], 100 * ends[1], color=look["color"], alpha=0.15, lw=0)
         axes.set(xlabel="Labels", ylabel="Accuracy %", xscale="log")
         ticks = [group.labels for group in max(curves.values(), key=len)]
         axes.set_xticks(ticks[:: len(ticks) // 7 + 1])
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
     drawing.legend_below(figure)
-    return Plot("price-of-labelling", "The price of labelling", figure)
+    return Plot("price-of-labelling", "The price of labelling", figure, scored_on(budgets))

@@ -30,6 +30,10 @@ class Run:
         return saved.identity(self.settings) | ({"data": data} if data else {})
 
     @property
+    def is_scored(self) -> bool:
+        return self.result is not None and self.result.accuracy is not None
+
+    @property
     def makes_pseudo_labels(self) -> bool:
         return any(r.threshold is not None or r.pseudo_label_ratio for r in self.rounds)
 
@@ -61,14 +65,24 @@ def read_run(folder: Path) -> Run:
     settings = saved.read(folder / CONFIG)
     try:
         # Text after the last newline is a record still being written.
-        lines = (folder / ROUNDS).read_bytes().split(b"\n")[:-1]
+        lines = (folder / ROUNDS).read_bytes().split(b"\n")[:-1] if settings.trains else []
         rounds = [RoundResult.model_validate_json(line) for line in lines]
     except (OSError, ValueError) as error:
         raise TwopflError(
             f"{folder / ROUNDS} is damaged. Restore it, or run the job again."
         ) from error
-    return Run(
-        folder, settings, rounds, read_result(folder) if (folder / RESULT).exists() else None
+    result = read_result(folder) if (folder / RESULT).exists() else None
+    if result and settings.dataset.source == "sites" and result.format == 1:
+        result = _with_places(result)
+    return Run(folder, settings, rounds, result)
+
+
+def _with_places(result: RunResult) -> RunResult:
+    """Format 1 does not list where it was measured, but its sites' scores tell."""
+    measured = [site.name for site in result.sites if site.accuracy is not None]
+    return result.but(
+        measured_at=measured if result.scored_on == "sites" else [],
+        not_measured=[site.name for site in result.sites if site.accuracy is None],
     )
 
 
@@ -91,7 +105,7 @@ def baseline_of(run: Run) -> RunResult | None:
             config = path.with_name(CONFIG)
             if _is_labels_only(config, config.stat().st_mtime_ns):
                 other = read_run(path.parent)
-                if other.same_but_for("method.") == run.same_but_for("method."):
+                if other.is_scored and other.same_but_for("method.") == run.same_but_for("method."):
                     return other.result
         except (OSError, TwopflError):
             continue

@@ -3,10 +3,21 @@
 from collections.abc import Sequence
 
 from twopfl_flwr.config.schema import Frozen
-from twopfl_flwr.outcomes import ClassScores, RunResult, Scores, percent, verdict, with_interval
+from twopfl_flwr.outcomes import (
+    ClassScores,
+    Comparison,
+    RunResult,
+    Scores,
+    SiteResult,
+    percent,
+    verdict,
+    with_interval,
+)
+from twopfl_flwr.report.evidence import images_scored, score
 from twopfl_flwr.report.tables import Table
 
 _UNITS = "in %, with 95% intervals"
+_NOT_MEASURED = "not measured"
 
 
 def overall(scores: Scores) -> Table:
@@ -17,9 +28,9 @@ def overall(scores: Scores) -> Table:
         "auc": "AUC",
         "calibration_error": "Calibration error",
     }
-    images = f"{sum(map(sum, scores.confusion)):,}"
-    row = [images, *_cells(scores, *names)]
-    return Table("scores", f"The model, {_UNITS}", ["Images", *names.values()], [row])
+    names = {key: name for key, name in names.items() if score(scores, key)}
+    row = [count(images_scored(scores) or None), *_cells(scores, *names)]
+    return Table("scores", f"The model, {_units(scores)}", ["Images", *names.values()], [row])
 
 
 def by_class(classes: Sequence[ClassScores]) -> Table:
@@ -32,32 +43,23 @@ def by_site(result: RunResult) -> Table:
     rows = []
     for site in result.sites:
         labelled = None if site.labels_by_class is None else sum(site.labels_by_class)
-        counts = ("masked" if n is None else f"{n:,}" for n in (labelled, site.unlabelled))
-        scores = [f"{site.scored_on:,}", *_cells(site, "accuracy", "balanced_accuracy")]
-        if site.accuracy is None:
-            scores = ["0", "not measured", "–"]
-        rows.append([site.name, site.type, *counts, *scores])
+        accuracy = _accuracy(site, result)
+        scored_on = 0 if accuracy == _NOT_MEASURED else site.scored_on or None
+        counts = map(count, (labelled, site.unlabelled, scored_on))
+        rows.append(
+            [site.name, site.type or "–", *counts, accuracy, *_cells(site, "balanced_accuracy")]
+        )
     header = ["Site", "Type", "Labelled", "Unlabelled", "Scored on", "Accuracy", "Balanced"]
-    return Table("sites", f"By site, {_UNITS}", header, rows)
+    return Table("sites", f"By site, {_units(result)}", header, rows)
 
 
 def comparison(result: RunResult) -> Table | None:
     """Under compare=true."""
-    rows = [
-        [
-            site.name,
-            *_cells(site, "accuracy"),
-            *_cells(own, "labels_only"),
-            verdict(own.gain_over_labels_only, own.gain_over_labels_only_interval),
-            *(["cannot train"] if own.alone is None else _cells(own, "alone")),
-            verdict(own.gain_over_alone, own.gain_over_alone_interval),
-        ]
-        for site in result.sites
-        if (own := site.comparison)
-    ]
-    header = ["Site", "Federation", "Labels only", "Against that", "Alone", "Against that"]
-    title = f"Is joining worth it? Accuracy {_UNITS}"
-    return Table("joining", title, header, rows) if rows else None
+    if not any(site.comparison for site in result.sites):
+        return None
+    rows = [[site.name, _accuracy(site, result), *_arms(site.comparison)] for site in result.sites]
+    header = ["Site", "Federation", "Labels only", "Gain over it", "Alone", "Gain over it"]
+    return Table("joining", f"Is joining worth it? Accuracy {_UNITS}", header, rows)
 
 
 def by_phase(result: RunResult) -> Table:
@@ -74,6 +76,35 @@ def by_phase(result: RunResult) -> Table:
         ]
     rows.append(["Rounds", *(str(phase.rounds) for phase in phases)])
     return Table("phases", "By phase", ["", *(phase.name for phase in phases)], rows)
+
+
+def count(images: int | None) -> str:
+    return "masked" if images is None else f"{images:,}"
+
+
+def _accuracy(site: SiteResult, result: RunResult) -> str:
+    """Or why the server does not know it."""
+    if own := score(site):
+        return str(own)
+    if site.name in result.measured_at:
+        return "only in the total"
+    is_unmeasured = site.name in result.not_measured or site.scored_on == 0
+    return _NOT_MEASURED if is_unmeasured else "not shared"
+
+
+def _arms(own: Comparison | None) -> list[str]:
+    if not own:
+        return ["–"] * 4
+    return [
+        *_cells(own, "labels_only"),
+        verdict(own.gain_over_labels_only, own.gain_over_labels_only_interval),
+        str(score(own, "alone") or "cannot train"),
+        verdict(own.gain_over_alone, own.gain_over_alone_interval),
+    ]
+
+
+def _units(scores: Scores) -> str:
+    return _UNITS if scores.accuracy_interval else "in %"
 
 
 def _cells(scores: Frozen, *names: str) -> list[str]:

@@ -1,6 +1,7 @@
 """A table of text, and its CSV, Markdown and LaTeX."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from twopfl_flwr.data.sheets import as_csv
@@ -20,10 +21,12 @@ def as_markdown(text: str) -> str:
 
 @dataclass(frozen=True)
 class Table:
-    name: str  # Of its exported files.
+    name: str  # Of its exported files. Without one, it is not exported.
     title: str
     header: list[str]
     rows: list[list[str]]
+    note: str = ""  # Shown above it on a page.
+    flagged: Collection[str] = ()  # The first cells of rows that a page marks with a warning.
 
     def files(self) -> dict[str, bytes]:
         return {

@@ -34,4 +34,4 @@ def write_report(folder: Path, export: bool = False) -> Written:
         write_whole(folder / REPORT, page.html())
         for name, content in page.exports().items() if export else ():
             write_whole(folder / EXPORTS / name, content)
-    return Written(folder / REPORT, page.answer, problems)
+    return Written(folder / REPORT, page.text, problems)
