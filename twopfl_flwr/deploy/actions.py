@@ -18,6 +18,8 @@ from twopfl_flwr.deploy.processes import is_running, locked
 from twopfl_flwr.deploy.server import commands, reach, register, serve
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import cores, free_port, require_posix
+from twopfl_flwr.layout import PRIVACY
+from twopfl_flwr.privacy.accounting import Ledger
 from twopfl_flwr.privacy.audit import AuditLog
 from twopfl_flwr.privacy.policy import Policy
 
@@ -154,6 +156,8 @@ def audit(arguments: Namespace) -> None:
     name, own = folder.invitation().name, AuditLog(folder.audit)
     audit_summary.check_chain(own)
     log.info("%s", "\n".join(audit_summary.summarise(own)))
+    if spent := audit_summary.spent(Ledger(folder.path / PRIVACY)):
+        log.info("%s", spent)
     if arguments.against:
         log.info("%s", audit_summary.reconcile(own, AuditLog(arguments.against), name))
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from twopfl_flwr.deploy.code import Json
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.privacy import accounting
+from twopfl_flwr.privacy.accounting import POLICY_DELTA, Ledger
 from twopfl_flwr.privacy.audit import AuditLog, Entry
 
 
@@ -21,6 +23,16 @@ def summarise(log: AuditLog) -> Iterator[str]:
         yield from _job(entries)
     if not by_run:
         yield "No job has come to this site."
+
+
+def spent(ledger: Ledger) -> str | None:
+    if not (costs := ledger.costs()):
+        return None
+    total = accounting.epsilon(sum(costs.values()), POLICY_DELTA)
+    return (
+        f"Jobs with privacy.epsilon have spent ε = {total:.3g} in all, at δ = {POLICY_DELTA:g}. "
+        "That does not cover any other job."
+    )
 
 
 def check_chain(log: AuditLog) -> None:

@@ -233,7 +233,8 @@ class DeployedClientManager(ClientManager):
             # It would be scored on other images than before, or on some that it has trained on.
             self._remove(node, _REASONS[Failure.CHANGED])
         else:
-            log.info("%s joined: Type %s", client.name, client.type)
+            kind = "" if self._settings.is_private else f": Type {client.type}"
+            log.info("%s joined%s", client.name, kind)
             self._absent_because.pop(client.name, None)
             self._add({node: client})
 

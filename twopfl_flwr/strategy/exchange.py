@@ -72,7 +72,7 @@ class Exchange:
         self._bodies = {
             node: body
             for node, errand in errands.items()
-            if (body := _as_sent(errand.body, self._profiles[node])).statistics
+            if (body := as_sent(errand.body, self._profiles[node])).statistics
         }
         self.missing = {*clients.absent(), *(self._profiles[node].name for node in self._bodies)}
         self._sum = self._prepare_masks()
@@ -208,7 +208,7 @@ class Exchange:
             yield due, early.pop(due)
 
 
-def _as_sent(body: Question, client: Profile) -> Question:
+def as_sent(body: Question, client: Profile) -> Question:
     asked = {name: one for name, one in body.statistics.items() if one.limit}
     if body.settings.is_private:
         asked = releases.allowed(asked)
