@@ -1,4 +1,4 @@
-"""Flower's real SuperLink and SuperNodes behind nginx, over TLS."""
+"""Real sites, and Flower's real SuperLink behind nginx, over TLS."""
 
 import json
 import os
@@ -6,44 +6,33 @@ import re
 import shutil
 import signal
 import ssl
-import subprocess
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPSConnection
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
-from benchmarks.federation import TWOPFL, hosts, namespaces, wait_until
+from benchmarks.federation import TWOPFL, wait_until
 from benchmarks.offline import BIN, ROOT
-from tests.conftest import BRIEF, Finished
+from tests.conftest import Finished
+from tests.deployments import JOB, in_namespaces, on_loopback
 from tests.folders import three_sites, tiny_backbone
 from twopfl_flwr.data import cache
 from twopfl_flwr.deploy.code import installed
+from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.deploy.identity import Identity
-from twopfl_flwr.flower_internals import ControlClient, RuntimeClient
+from twopfl_flwr.deploy.readiness import findings
+from twopfl_flwr.deploy.site import SiteOptions
+from twopfl_flwr.flower_internals import ControlClient
 from twopfl_flwr.host import free_port
 from twopfl_flwr.privacy.audit import AuditLog
 
 SITES = ("east", "north", "south")
-JOB = [*BRIEF, "dataset=sites", "dataset.classes=[dark,light,mid]", "dataset.size=8"]
-DEPLOYED = [TWOPFL, "run", *JOB, "engine=deployment"]
-ENDLESS = ["recipe.min_steps=9999999", "recipe.max_steps=9999999"]
-# Each is a sitecustomize.py. This one cuts short a SuperNode's 3 s between polls, its back-off,
-# and the minute for which the server takes a dead node for alive.
-SHORT_SLEEPS = """
-import sys, time
-
-if any(word.endswith("flower-supernode") for word in sys.orig_argv):
-    sleep = time.sleep
-    time.sleep = lambda seconds: sleep(min(seconds, 0.4))
-    from flwr.supercore import heartbeat
-    from flwr.supernode import fleet_http_connection as connection
-
-    heartbeat.HEARTBEAT_DEFAULT_INTERVAL = connection.HEARTBEAT_DEFAULT_INTERVAL = 10
-"""
-# This one sets the two clocks that a site reads a minute fast.
+MASKS, NO_MASKS = "privacy.secure_aggregation=true", "privacy.secure_aggregation=false"
+PRETRAINED = ["rounds=[1,1,0]", NO_MASKS]
+ENDLESS = ["recipe.min_steps=9999999", "recipe.max_steps=9999999", "dataset.adapt=false"]
+# A sitecustomize.py that sets the two clocks that a site reads a minute fast.
 FAST_CLOCK = """
 import datetime, time, types
 from flwr.supercore import date
@@ -57,8 +46,8 @@ date.datetime = types.SimpleNamespace(**vars(datetime) | {"datetime": clock})
 TELLTALE = """
 import pathlib, sys
 
-if "twopfl_flwr.deploy.executor" in sys.orig_argv:
-    pathlib.Path(sys.argv[2], f"imported-{__name__}").touch()
+if sys.argv[1:3] == ["deploy", "site"]:
+    pathlib.Path(sys.argv[3], f"imported-{__name__}").touch()
 """
 pytestmark = pytest.mark.needs("nginx")
 
@@ -68,38 +57,14 @@ def python_path(folder, sitecustomize):
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
 
 
-def start_server(here):
-    here.start("server", TWOPFL, "deploy", "server", "federation")
-    here.await_line("server", "Serving on")
+def await_training(here, name):
+    """Returns the site's worker, once that has computed for longer than any other message takes."""
 
+    def is_busy():
+        return any(worker.cpu_times().user > 2 for worker in here.descendants(name))
 
-def start_site(here, name):
-    options = ["--data", f"data/{name}", "--device", "cpu", "--threads", "1"]
-    here.start(name, TWOPFL, "deploy", "site", name, *options)
-
-
-def deploy(here, words, **options):
-    return here.run(TWOPFL, "deploy", *words.split(), **options)
-
-
-@contextmanager
-def policy(here, name, text):
-    (path := here.folder / name / "policy.toml").write_text(text)
-    try:
-        yield
-    finally:
-        path.unlink()
-
-
-def workers(here, name):
-    return here.descendants(name, "deploy.executor")[1:]
-
-
-def start_endless_round(here, out):
-    job = here.start("job", *DEPLOYED, *ENDLESS, f"out={out}")
-    here.await_line("job", "Run folder")
-    wait_until(lambda: workers(here, "north") and workers(here, "south"))
-    return job
+    wait_until(is_busy)
+    return here.descendants(name)[0]
 
 
 def have_ended(processes):
@@ -118,9 +83,8 @@ def here(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deployment")
     shutil.copytree(ROOT / "tests/format_1_deployment", folder, dirs_exist_ok=True)
     three_sites(folder / "data")
-    with hosts(folder) as here:
+    with on_loopback(folder) as here:
         here.port = free_port()
-        here.environment["PYTHONPATH"] = python_path(tmp_path_factory.mktemp("site"), SHORT_SLEEPS)
         # A web proxy, which nothing on loopback may use.
         here.environment |= dict.fromkeys(
             ["http_proxy", "https_proxy"], f"http://127.0.0.1:{free_port()}"
@@ -128,31 +92,36 @@ def here(tmp_path_factory):
         here.environment |= {"no_proxy": "", "NO_PROXY": ""}
         for path in folder.rglob("s*.json"):
             path.write_text(path.read_text().replace("8443", str(here.port)))
-        start_server(here)
         for name in SITES:
-            start_site(here, name)
+            here.start_site(name)
+        here.start_server()
         yield here
 
 
+@pytest.fixture(scope="module")
+def backbone(here):
+    return here.provide_backbone()
+
+
 def test_a_killed_server_resumes_to_the_model_of_a_simulation(here, run):
-    job = here.start("job", *DEPLOYED, "out=whole")
-    here.await_line("job", "round 2/6")
+    job = here.start_job("rounds=[1,2,1]", "out=whole")
+    here.await_line("job", "round 1/4")
     here.processes["server"].kill()  # It alone: what it started must end by itself.
     assert job.wait(60) == 1
     assert "The server has stopped" in here.log("job")
 
-    start_server(here)
+    here.start_server()
     resumed = here.run(TWOPFL, "run", "out=whole", "resume=true")
     assert resumed.returncode == 0, resumed.stdout
     assert "Resuming after round" in resumed.stdout
-    assert "Accuracy on the sites' held-out labels" in resumed.stdout
+    assert "on 8 images at north, south. Not measured at east" in resumed.stdout
 
     deployed, simulated = (
         Finished(here.folder / "whole"),
-        run(*JOB, f"dataset.root={here.folder}/data"),
+        run(*JOB, "rounds=[1,2,1]", MASKS, f"dataset.root={here.folder}/data"),
     )
     assert deployed.model == simulated.model
-    assert [record["round"] for record in deployed.rounds] == [1, 2, 3, 4, 5, 6]
+    assert [record["round"] for record in deployed.rounds] == [1, 2, 3, 4]
     assert deployed.result.sites == simulated.result.sites
     assert [site.type for site in deployed.result.sites] == ["III", "I", "II"]
     for name in SITES:
@@ -169,23 +138,11 @@ def test_the_first_releases_folders_were_migrated(here):
 
 def test_each_sites_log_accounts_for_what_the_server_received(here):
     for name in SITES:
-        audit = deploy(here, f"audit {name} --against whole/replies.jsonl")
+        audit = here.deploy(f"audit {name} --against whole/replies.jsonl")
         assert audit.returncode == 0, audit.stdout
         assert re.search(f"All \\d+ replies that the server received from {name}", audit.stdout)
         assert audit.stdout.count(f"Code: {installed().hash}") == 2  # Begun, and resumed.
-        assert "weights/flat: in" in audit.stdout
-
-
-def test_a_preview_names_every_field_that_was_sent(here):
-    preview = deploy(here, f"preview south --data data/south --device cpu {' '.join(JOB)}")
-    assert preview.returncode == 0, preview.stdout
-    entries = AuditLog(here.folder / "south/audit.jsonl").entries()
-    fields = {field for entry in entries for field in entry.get("fields", ())}
-    sent = {field.removeprefix("statistics/").removesuffix(" at") for field in fields}
-    assert {"class_sums", "weight", "confusion"} < sent
-    named = set(re.findall(r"(?m)^  (\w+): ", preview.stdout))
-    assert sent - named == {"body/json", "weights/flat"}
-    assert {"labels_by_class", "weights"} < named
+        assert ("masked/flat: in" in audit.stdout, "weights/flat" in audit.stdout) == (True, False)
 
 
 def test_other_code_is_not_imported_until_a_site_approves_it(here, tmp_path):
@@ -198,16 +155,16 @@ def test_other_code_is_not_imported_until_a_site_approves_it(here, tmp_path):
     )
     words = "out=altered rounds=[1,0,0] grace=0 quorum=1 dataset.adapt=false"
     words += " method=custom method.target=own.Own"
-    with policy(here, "east", "approve_every_job = true"):
-        job = here.start("job", *DEPLOYED, *words.split(), inside=["env", f"PYTHONPATH={tmp_path}"])
+    with here.policy("east", "approve_every_job = true"):
+        job = here.start_job(*words.split(), inside=["env", f"PYTHONPATH={tmp_path}"])
         for line in ("north has yet to approve own.Own", "south has yet", "east has yet"):
             here.await_line("job", line)
         assert not [*here.folder.glob("*/imported-*"), *here.folder.glob("[ens]*/**/*.py")]
         (key,) = re.findall(r"north has yet .* (\w+)\n", here.log("job"))
         here.await_line("north", f"Its hash is {key}")
-        assert f'{key}: method="own.Own"' in deploy(here, "approve north").stdout
+        assert f'{key}: method="own.Own"' in here.deploy("approve north").stdout
         assert "+class Own" in (here.folder / f"north/waiting/{key}.diff").read_text()
-        assert deploy(here, f"approve north {key}").returncode == 0
+        assert here.deploy(f"approve north {key}").returncode == 0
         assert job.wait(180) == 0, here.log("job")
     assert {str(path.relative_to(here.folder)) for path in here.folder.glob("*/imported-*")} == {
         "north/imported-twopfl_flwr",
@@ -215,16 +172,17 @@ def test_other_code_is_not_imported_until_a_site_approves_it(here, tmp_path):
     }
     assert Finished(here.folder / "altered").result.missing == ["east", "south"]
     assert "east is missing: it refuses by rule approve_every_job" in here.log("job")
-    audit = deploy(here, "audit south --against altered/replies.jsonl")
+    audit = here.deploy("audit south --against altered/replies.jsonl")
     assert (audit.returncode, "refused by rule approve_code" in audit.stdout) == (0, True)
 
 
-def test_sites_get_the_backbone_once_and_train_the_model_of_a_simulation(here, run):
-    backbone = tiny_backbone(Path(here.environment["HOME"], ".cache/twopfl/decoded"))
-    job = [*backbone, "rounds=[1,1,0]"]
-    deployed = here.run(*DEPLOYED, *job, "out=pretrained")
-    assert deployed.returncode == 0, deployed.stdout
-    assert deployed.stdout.count("Sending the backbone") == len(SITES)
+def test_sites_get_the_backbone_once_and_train_the_model_of_a_simulation(here, backbone, run):
+    job = [*backbone, *PRETRAINED]
+    deployed, workers = here.start_job(*job, "out=pretrained"), set()
+    here.await_line("job", "Run folder")
+    wait_until(lambda: workers.update(here.descendants("north")) or deployed.poll() is not None)
+    assert (deployed.returncode, len(workers)) == (0, 1), here.log("job")
+    assert here.log("job").count("Sending the backbone") == len(SITES)
 
     tiny_backbone(cache.home())
     simulated = run(*JOB, *job, f"dataset.root={here.folder}/data")
@@ -236,66 +194,62 @@ def test_sites_get_the_backbone_once_and_train_the_model_of_a_simulation(here, r
         assert kept.read_bytes() == (own.read_bytes() if own.exists() else simulated.model)
 
 
-def test_a_killed_site_is_named_and_comes_back_unaided(here):
-    job = here.start("job", *DEPLOYED, "out=broken", "rounds=[1,2,1]", "timeout=20")
-    here.await_line("job", "Run folder")
-    here.kill("east")
-    start_site(here, "east")
-    assert job.wait(300) == 0, here.log("job")
-    finished = Finished(here.folder / "broken")
-    assert finished.rounds[1]["missing"] == ["east"]
-    assert "east is missing" in here.log("job")
-    assert finished.result.missing == []
-    assert max(here.folder.glob("east/runs/*/model.safetensors")).read_bytes() == finished.model
+def test_a_preview_names_every_field_that_an_unmasked_job_sent(here, backbone):
+    job = " ".join([*JOB, *backbone, *PRETRAINED])
+    preview = here.deploy(f"preview south --data data/south --device cpu {job}")
+    assert preview.returncode == 0, preview.stdout
+    run = next(AuditLog(here.folder / "pretrained/replies.jsonl").entries())["run"]
+    entries = [entry for entry in here.audit("south") if entry.get("run") == run]
+    fields = {field for entry in entries for field in entry.get("fields", ())}
+    sent = {field.removeprefix("statistics/").removesuffix(" at") for field in fields}
+    assert {"class_sums", "weight", "confusion"} < sent
+    named = set(re.findall(r"(?m)^  (\w+): ", preview.stdout))
+    assert sent - named == {"body/json", "weights/flat"}
+    assert {"labels_by_class", "weights"} < named
 
 
 def test_other_class_names_stop_the_run_and_stay_at_the_site(here):
-    refused = here.run(*DEPLOYED, "out=refused", "dataset.classes=[dark,light]")
-    assert refused.returncode == 1
-    assert "north has 1" in refused.stdout
-    assert "Traceback" not in refused.stdout
-    assert "'mid'" not in refused.stdout + (here.folder / "federation/state/server.log").read_text()
+    assert here.start_job("out=refused", "dataset.classes=[dark,light]").wait(180) == 1
+    assert "north has 1" in here.log("job")
+    assert "Traceback" not in here.log("job")
+    assert (
+        "'mid'" not in here.log("job") + (here.folder / "federation/state/server.log").read_text()
+    )
     here.await_line("north", "'mid'")
 
 
-def test_a_killed_worker_is_explained_and_deploy_stop_ends_the_others(here):
-    job = start_endless_round(here, "stopped")
-    workers(here, "north")[0].kill()
-    here.await_line("north", "worker was killed, most likely for lack of memory")
-    here.await_line("job", "north is missing: its worker was killed")
+def test_a_time_limit_a_killed_worker_and_deploy_stop_each_end_a_sites_work(here):
+    with here.policy("north", "max_hours = 0.001"):
+        job = here.start_job(*ENDLESS, "out=stopped", "grace=0")
+        here.await_line("job", "Run folder")
+        await_training(here, "south").kill()
+        here.await_line("north", "Refused by rule max_hours")
+        here.await_line("job", "north is missing: it refuses by rule max_hours")
+        assert not here.descendants("north")
+        here.await_line("south", "worker was killed, most likely for lack of memory")
+        here.await_line("job", "south is missing: its worker was killed")
 
-    assert "Stopped 1 jobs" in here.run(TWOPFL, "deploy", "stop", "federation").stdout
+        await_training(here, "south")
+        assert "Stopped 1 jobs" in here.deploy("stop federation").stdout
     assert job.wait(60) == 1
     assert "resume=true" in here.log("job")
     here.await_line("south", "this site has stopped working on it")
-    wait_until(lambda: not workers(here, "south"))
-
-
-def test_a_time_limit_stops_one_site_and_ctrl_c_the_rest(here):
-    with policy(here, "north", "max_hours = 0.002"):
-        job = start_endless_round(here, "interrupted")
-        here.await_line("north", "Refused by rule max_hours")
-        here.await_line("job", "north is missing: it refuses by rule max_hours")
-    assert workers(here, "south")
-    job.send_signal(signal.SIGINT)
-    assert job.wait(60) == 130
-    assert "resume=true" in here.log("job")
-    assert "0 jobs running" in here.run(TWOPFL, "deploy", "status", "federation").stdout
-    wait_until(lambda: not any(workers(here, name) for name in SITES))
+    wait_until(lambda: not any(map(here.descendants, SITES)))
 
 
 def test_a_new_site_is_checked_and_a_wrong_clock_is_explained(here, tmp_path):
     fast = ["env", f"PYTHONPATH={python_path(tmp_path, FAST_CLOCK)}"]
-    deploy(here, "key west")
-    deploy(here, "add federation west --key west/site.pub")
+    here.deploy("key west")
+    here.deploy("add federation west --key west/site.pub")
     invitation = here.folder / "federation/invitations/west"
     assert not (invitation / "site.key").exists()
     shutil.copytree(invitation, here.folder / "west", dirs_exist_ok=True)
-    ready = deploy(here, "check west --data data/south --device cpu")
-    unready = deploy(here, "check west --data data/south --classes dark a", inside=fast)
-    refused = deploy(here, "site west --data data/east --device cpu", inside=fast)
-    deploy(here, "revoke federation west")
-    assert (ready.returncode, ready.stdout.count(" ok ")) == (0, 8), ready.stdout
+    options = SiteOptions(here.folder / "data/south", None, "cpu", 1)
+    ready = list(findings(SiteFolder(here.folder / "west"), options, None, None))
+    unready = here.deploy("check west --data data/south --classes dark a", inside=fast)
+    refused = here.deploy("site west --data data/east --device cpu", inside=fast)
+    here.deploy("revoke federation west")
+    assert [finding.verdict for finding in ready] == ["ok"] * 8, ready
     assert (unready.returncode, "Put right its clock, data," in unready.stdout) == (1, True)
     assert refused.returncode == 1
     assert re.search(r"whose clock is about \d\d s ahead of the server's", refused.stdout)
@@ -326,21 +280,18 @@ def test_only_the_nodes_calls_get_through(here, path):
     assert status("/v1/fleet/pull-messages") == (401, False)
 
 
-def test_loopback_ports_serve_only_who_can_read_the_secret(here, monkeypatch):
+def test_the_loopback_port_serves_only_who_can_read_the_secret(here, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    executor = here.descendants("north", "deploy.executor")[0]
+    assert "LISTEN" not in [
+        one.status for one in psutil.Process(here.processes["north"].pid).net_connections()
+    ]
     port, authority = (here.folder / "federation" / name for name in ("state/port", "ca.crt"))
-    server, node = f"127.0.0.1:{port.read_text()}", executor.cmdline()[-2]
+    server = f"127.0.0.1:{port.read_text()}"
     with (
         closing(ControlClient(server, authority.read_bytes(), b"guess")) as control,
         pytest.raises(httpx.HTTPStatusError, match="401"),
     ):
         control.start_run(b"", {}, None)
-    with (
-        closing(RuntimeClient(node, secret=b"guess")) as runtime,
-        pytest.raises(httpx.HTTPStatusError, match="401"),
-    ):
-        runtime.acquire_token()
     taken = httpx.post(
         f"https://{server}/v1/runtime/acquire-task",
         headers={"Content-Type": "application/protobuf"},
@@ -352,8 +303,8 @@ def test_loopback_ports_serve_only_who_can_read_the_secret(here, monkeypatch):
 def test_secrets_are_their_owners(here):
     for name in ("federation", *SITES):
         folder = here.folder / name
-        keys = [*folder.glob("*.key"), folder / "state/loopback.key"]
-        assert len(keys) == (4 if name == "federation" else 2)
+        keys = [*folder.glob("*.key"), *folder.glob("state/*.key")]
+        assert len(keys) == (4 if name == "federation" else 1)
         assert {key.stat().st_mode & 0o777 for key in keys} == {0o600}
         assert folder.stat().st_mode & 0o777 == 0o700
 
@@ -366,7 +317,7 @@ def test_secrets_stay_out_of_git(here):
     assert ".key" not in untracked
 
 
-def test_a_revoked_site_is_shut_out_and_a_run_without_labels_stops_resumably(here):
+def test_sites_are_revoked_invited_and_killed_and_an_interrupted_run_goes_on(here):
     for name in ("north", "south"):
         assert here.run(TWOPFL, "deploy", "revoke", "federation", name).returncode == 0
     here.await_line("north", "Not let in")
@@ -381,18 +332,28 @@ def test_a_revoked_site_is_shut_out_and_a_run_without_labels_stops_resumably(her
     shutil.copytree(
         here.folder / "federation/invitations/north", here.folder / "north", dirs_exist_ok=True
     )
-    stopped = here.run(*DEPLOYED, "out=alone", "rounds=[1,0,0]", "grace=1", "wait=2")
-    assert stopped.returncode == 1
-    assert "no site with labels is here. Missing: north" in stopped.stdout
+    job = here.start_job("out=alone", "rounds=[1,0,0]")
+    here.await_line("job", "east joined")
+    job.send_signal(signal.SIGINT)
+    assert job.wait(60) == 130
+    assert "resume=true" in here.log("job")
+    assert "0 jobs running" in here.deploy("status federation").stdout
 
-    start_site(here, "north")
-    resumed = here.run(TWOPFL, "run", "out=alone", "resume=true", "wait=100", "grace=100")
-    assert resumed.returncode == 0, resumed.stdout
-    assert [site.name for site in Finished(here.folder / "alone").result.sites] == ["east", "north"]
+    job = here.start("job", TWOPFL, "run", "out=alone", "resume=true")
+    here.await_line("job", "east joined")
+    here.kill("east")
+    here.start_site("north")
+    here.start_site("east")
+    assert job.wait(300) == 0, here.log("job")
+    finished = Finished(here.folder / "alone")
+    assert [site.name for site in finished.result.sites] == ["east", "north"]
+    assert "east is missing" in here.log("job")
+    assert finished.result.missing == []
+    assert max(here.folder.glob("east/runs/*/model.safetensors")).read_bytes() == finished.model
 
 
 def test_a_killed_superlink_takes_the_server_and_its_job_with_it(here):
-    job = here.start("job", *DEPLOYED, "out=orphan")
+    job = here.start_job("out=orphan")
     here.await_line("job", "Waiting for")
     started = here.descendants("server")
     here.descendants("server", "deploy.superlink")[0].kill()
@@ -403,13 +364,8 @@ def test_a_killed_superlink_takes_the_server_and_its_job_with_it(here):
 
 @pytest.mark.needs("ip", "unshare")
 def test_only_the_coordinator_can_submit_a_run(tmp_path):
-    if subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("needs the right to make network namespaces")
-    with namespaces(["server", "site"]) as spaces, hosts(tmp_path) as here:
-        (at_server, address), (at_site, _) = spaces.values()
-        here.run(TWOPFL, "deploy", "init", "federation", "--address", address)
-        here.start("server", TWOPFL, "deploy", "server", "federation", inside=at_server)
-        here.await_line("server", "Serving on")
+    with in_namespaces(tmp_path, ["site"]) as here:
+        (at_server, address), (at_site, _) = here.spaces.values()
         own_port = (tmp_path / "federation/state/port").read_text()
         here.environment["FLWR_HOME"] = str(tmp_path)
         (tmp_path / "config.toml").write_text(

@@ -5,12 +5,16 @@ import inspect
 import logging
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import import_module
+from itertools import combinations
 from pathlib import Path
 from pkgutil import resolve_name
 
 import flwr
 import pytest
+from cryptography.fernet import InvalidToken
+from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from twopfl_flwr import flower_internals as internals
@@ -24,24 +28,25 @@ PUBLIC = (
     "flwr.serverapp",
     "flwr.serverapp.strategy",
 )
+PARTS = "supercore.inflatable.inflatable_utils"
 CONNECT = "server_address insecure root_certificates interceptors"
 # The leading parameters. Any later ones must have defaults.
 SIGNATURES = {
     "cli.build:build_fab_from_files": "files",
     "superlink.cli.flower_superlink:_parse_superlink_lifespan_config": "",
     "superlink.cli.flower_superlink:_run_superlink_http_api": "lifespan_config",
-    "supercore.interceptors:SuperExecAuthHttpInterceptor": "master_secret protected_methods",
     "supercore.control:ControlHttpClient.from_server_address": CONNECT,
-    "supercore.heartbeat:HeartbeatSender": "heartbeat_fn",
-    "supercore.heartbeat:make_task_heartbeat_fn_http": "client",
-    "supercore.interceptors:RuntimeTokenHttpInterceptor": "token",
     "supercore.run:Run.create_empty": "run_id",
-    "supercore.runtime:RuntimeHttpClient.from_server_address": CONNECT,
-    "supernode.fleet_http_client:FleetHttpClient": "base_url interceptors verify timeout",
+    "supernode.fleet_http_client:FleetHttpClient": (
+        "base_url interceptors verify timeout retry_invoker"
+    ),
     "supernode.node_auth_http_interceptor:NodeAuthHttpInterceptor": "private_key public_key",
-    "supernode.runtime.run_clientapp:pull_task_input": "client",
-    "supernode.runtime.run_clientapp:push_message": "client message context",
-    "supernode.runtime.run_clientapp:push_task_output": "client context sub_status details",
+    f"{PARTS}:pull_objects": (
+        "object_ids pull_object_fn max_concurrent_pulls max_time max_tries_per_object "
+        "initial_backoff"
+    ),
+    f"{PARTS}:push_objects": "objects push_object_fn object_ids_to_push",
+    f"{PARTS}:inflate_object_from_contents": "object_id object_contents",
 }
 # Attributes, or the fields of a dataclass or a protobuf message.
 MEMBERS = {
@@ -63,26 +68,27 @@ MEMBERS = {
     "proto.federation_config_pb2:SimulationConfig": (
         "num_supernodes client_resources_num_cpus client_resources_num_gpus"
     ),
+    "proto.fleet_pb2:ActivateNodeRequest": "public_key heartbeat_interval",
+    "proto.fleet_pb2:PullMessagesResponse": "messages_list message_object_trees",
+    "proto.fleet_pb2:PushMessagesRequest": "node messages_list message_object_trees",
+    "proto.fleet_pb2:PushMessagesResponse": "objects_to_push session_id",
     "proto.node_pb2:Node": "node_id",
     "proto.node_pb2:NodeInfo": "node_id public_key status",
     "proto.run_pb2:GetRunRequest": "node run_id",
     "proto.run_pb2:Run": "status",
     "proto.run_pb2:RunStatus": "status sub_status details",
-    "proto.runtime_pb2:AcquireTaskRequest": "supported_task_types",
-    "proto.runtime_pb2:AcquireTaskResponse": "token",
     "supercore.constant:NodeStatus": "ONLINE UNREGISTERED",
-    "supercore.constant:TaskType": "CLIENT_APP",
     "supercore.control:ControlHttpClient": (
         "ListNodes RegisterNode UnregisterNode StartRun StreamLogs ListRuns StopRun close"
     ),
-    "supercore.fab:Fab": "content",
-    "supercore.heartbeat:HeartbeatSender": "start stop is_running",
     "supercore.run:Run": "run_id",
-    "supercore.runtime:RuntimeHttpClient": "AcquireTask close",
     "superlink.auth_plugin:NoOpControlAuthnPlugin": "validate_tokens_in_metadata",
     "superlink.cli.flower_superlink:": "_get_superexec_command",
     "superlink.config_loader:SuperLinkLifespanConfig": "authn_plugin superexec_auth_secret",
-    "supernode.fleet_http_client:FleetHttpClient": "GetRun",
+    "supernode.fleet_http_client:FleetHttpClient": (
+        "ActivateNode DeactivateNode SendNodeHeartbeat GetRun GetFab PullMessages PushMessages "
+        "PullObject PushObject ConfirmMessageReceived"
+    ),
 }
 
 
@@ -162,17 +168,20 @@ def test_members(name):
     assert set(MEMBERS[name].split()) <= set(found)
 
 
-def test_a_task_arrives_in_the_order_of_its_fields():
-    pull = resolve_name("flwr.supernode.runtime.run_clientapp:pull_task_input")
-    kinds = inspect.signature(pull, eval_str=True).return_annotation.__args__
-    assert [kind.__name__ for kind in kinds] == ["Message", "Context", "Run", "Fab"]
+def test_the_superlink_has_the_routes_layers_and_heartbeat_that_we_name():
+    layers = resolve_name("flwr.superlink.main:_get_middleware")()
+    assert set(internals._CONTROL_LAYERS) < {layer.cls.__name__ for layer in layers}
+    routes = resolve_name("flwr.supercore.protobuf.translation:PROTOBUF_REQUEST_TYPES")
+    assert {("POST", internals.POLL_PATH), ("POST", internals.SEND_PATH)} < routes.keys()
+    assert (
+        resolve_name("flwr.common.constant:HEARTBEAT_MIN_INTERVAL") <= internals.HEARTBEAT_SECONDS
+    )
 
 
 @pytest.mark.parametrize(
     ("text", "file"),
     [
         (internals._INSTALLED, "cli/install.py"),
-        (internals._CONNECTED, "supernode/start_client_internal.py"),
         (internals._RAISED[0], "superlink/runtime/run_serverapp.py"),
         (internals._RAISED[0], "simulation/app.py"),
         (internals._RAISED[1], "server/superlink/fleet/vce/backend/raybackend.py"),
@@ -207,9 +216,29 @@ def test_a_message_gets_its_ids_and_its_reply_survives_serialising():
     assert (message.metadata.run_id, message.metadata.src_node_id) == (run.run_id, 1)
 
     content = RecordDict({"config": ConfigRecord({"round": 3})})
-    parts = internals.serialise_reply(
+    parts = internals.serialise(
         Message(content, reply_to=message), Context(run.run_id, 7, {}, content, {})
     )
-    reply, context = internals.parse_reply(*parts)
+    reply, context = internals.parse(*parts)
     assert reply.metadata.reply_to_message_id == "first"
     assert reply.content["config"]["round"] == context.state["config"]["round"] == 3
+
+
+def test_two_keys_agree_on_a_third_which_seals_and_authenticates():
+    crypto = internals.primitives()
+    ours, theirs, other = (ec.generate_private_key(ec.SECP384R1()) for _ in range(3))
+    key = crypto.shared_key(ours, theirs.public_key())
+    sealed = crypto.encrypt(key, b"a share")
+    assert crypto.decrypt(crypto.shared_key(theirs, ours.public_key()), sealed) == b"a share"
+    assert sealed != crypto.encrypt(key, b"a share")
+    with pytest.raises(InvalidToken):
+        crypto.decrypt(crypto.shared_key(other, ours.public_key()), sealed)
+
+
+def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not():
+    crypto, secret = internals.primitives(), bytes(range(32))
+    shares = crypto.split(secret, 3, 4)
+    assert shares != crypto.split(secret, 3, 4)
+    assert {crypto.combine(list(some)) for some in combinations(shares, 3)} == {secret}
+    with suppress(ValueError):
+        assert crypto.combine(shares[:2]) != secret

@@ -4,7 +4,6 @@ import io
 import json
 import sys
 import zipfile
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +14,9 @@ from twopfl_flwr.config.compose import compose
 from twopfl_flwr.deploy import audit_summary, jobs
 from twopfl_flwr.deploy.approvals import Approvals
 from twopfl_flwr.deploy.code import Code, installed
-from twopfl_flwr.deploy.gate import Gate
+from twopfl_flwr.deploy.gate import ClientTask, Gate
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.flower_internals import ClientTask, become_server, set_message_id
+from twopfl_flwr.flower_internals import become_server, set_message_id
 from twopfl_flwr.messages import to_record
 from twopfl_flwr.privacy.audit import AuditLog, describe_reply
 from twopfl_flwr.privacy.policy import Refusal
@@ -47,17 +46,18 @@ class Site:
     def policy(self, text):
         (self.folder.path / "policy.toml").write_text(text)
 
-    def task(self, settings=SETTINGS, code=None, sent=None, bundle=None, key=None):
+    def task(self, settings=SETTINGS, code=None, sent=None, bundle=None, key=None, run=RUN):
         """`sent` are the message's settings, where they are not the job's."""
         become_server()
         code, body = code or installed(), json.dumps({"settings": sent or settings})
         records = {"body": ConfigRecord({"json": body}), "weights": to_record(np.zeros(3))}
         message = Message(RecordDict(records), NODE, "query.anything")
         set_message_id(message, "first")
+        message.metadata.__dict__["_run_id"] = run
         job = jobs.Job(code=code.hash, settings=settings)
         jobs.sign(message, job, key or self.server.signing_key())
-        bundle = SimpleNamespace(content=zipped(code.files) if bundle is None else bundle)
-        return ClientTask(message, Context(RUN, NODE, {}, RecordDict(), {}), None, bundle)
+        bundle = zipped(code.files) if bundle is None and code is not installed() else bundle
+        return ClientTask(message, Context(run, NODE, {}, RecordDict(), {}), lambda: bundle)
 
     def rule(self, task):
         try:
@@ -78,7 +78,7 @@ def site(tmp_path):
 
 
 def test_its_own_code_needs_no_approval_and_the_bundle_is_not_opened(site):
-    assert site.gate.admit(site.task(bundle=b"not a zip")) is None
+    assert site.gate.admit(site.task()._replace(bundle=pytest.fail)).folder is None
     assert site.rule(site.task(naming("method", "twopfl_flwr.methods.sage.SAGE"))) is None
 
 
@@ -114,11 +114,11 @@ def test_other_code_waits_for_the_approval_of_exactly_that_code(site):
     assert not list(site.folder.path.rglob("*.py"))
     assert "+a\\x1b[2K" in next(site.folder.path.glob("waiting/*.diff")).read_text()
     key = site.approve()
-    unpacked = site.gate.admit(site.task(SETTINGS | {"seed": 1}, first))
+    unpacked = site.gate.admit(site.task(SETTINGS | {"seed": 1}, first)).folder
     assert (unpacked / "twopfl_flwr/more.py").read_bytes() == b"a\x1b[2K"
-    assert site.rule(site.task(code=second)) == "approve_code"
-    assert site.rule(site.task(code=first, bundle=zipped(second.files))) == "code"
-    assert site.rule(site.task(code=first, bundle=b"not a zip")) == "code"
+    assert site.rule(site.task(code=second, run=2)) == "approve_code"
+    assert site.rule(site.task(code=first, bundle=zipped(second.files), run=3)) == "code"
+    assert site.rule(site.task(code=first, bundle=b"not a zip", run=4)) == "code"
     site.approvals.withdraw(key)
     assert site.rule(site.task(code=first)) == "approve_code"
 

@@ -9,12 +9,13 @@ import hashlib
 import hmac
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from ssl import SSLContext
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
     )
     from flwr.app import Context, Message
     from flwr.common.constant import ErrorCode as ErrorCode
-    from flwr.supercore.fab import Fab
     from flwr.supercore.run import Run as Run
+    from starlette.middleware import Middleware
+    from starlette.types import ASGIApp
 else:
     _LAZY_EXPORTS = {"ErrorCode": "flwr.common.constant", "Run": "flwr.supercore.run"}
 
@@ -39,7 +41,6 @@ else:
 
 _LEVEL_PREFIX = re.compile(r"\S{0,6}(DEBUG|INFO|WARNING|ERROR) *\S{0,5}:")  # With colour codes.
 _INSTALLED = "Successfully installed"
-_CONNECTED = "SuperNode ID:"
 _RAISED = ("raised an exception", "An exception was raised")
 _BEFORE_EXCEPTION = "exception: "
 
@@ -47,11 +48,6 @@ _BEFORE_EXCEPTION = "exception: "
 def is_flower_log(line: str) -> bool:
     """Whether Flower wrote this line, and not the app."""
     return bool(_LEVEL_PREFIX.match(line)) or line.startswith(_INSTALLED)
-
-
-def reports_connection(line: str) -> bool:
-    """Whether a SuperNode's line says that the SuperLink has accepted it."""
-    return _CONNECTED in line
 
 
 def starts_traceback(line: str) -> bool:
@@ -70,13 +66,16 @@ def become_server() -> "Run":
     """Set the task, run and node ids that Flower stamps on each new message."""
     from flwr.common.constant import SUPERLINK_NODE_ID
     from flwr.supercore.run import Run
-    from flwr.supercore.task_identity import TaskIdentity
 
     run = Run.create_empty(1)
-    TaskIdentity.task_id = 1
-    TaskIdentity.run_id = run.run_id
-    TaskIdentity.node_id = SUPERLINK_NODE_ID
+    _become(run.run_id, SUPERLINK_NODE_ID)
     return run
+
+
+def _become(run: int, node: int) -> None:
+    from flwr.supercore.task_identity import TaskIdentity
+
+    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, run, node
 
 
 def set_message_id(message: "Message", message_id: str) -> None:
@@ -86,6 +85,11 @@ def set_message_id(message: "Message", message_id: str) -> None:
 # The SuperLink's control API, which the `flwr` command uses.
 
 SECRET_FLAG = "--superexec-auth-secret-file"  # Without that secret, no task is handed out.
+_RUNTIME_PATH = "/v1/runtime"
+_CONTROL_LAYERS = [
+    f"Control{name}Middleware"
+    for name in ("SensitiveResponse", "Authentication", "License", "EventLog")
+]
 
 
 class Node(NamedTuple):
@@ -106,7 +110,7 @@ def build_bundle(files: dict[str, bytes | Path]) -> bytes:
     return build_fab_from_files(files)[0]
 
 
-def run_superlink(secret: Path) -> None:
+def run_superlink(secret: Path, wrap: Callable[["ASGIApp"], "ASGIApp"]) -> None:
     """`flower-superlink`, which refuses to start, list or hand out a run without the secret.
 
     Flower has both checks, but its command line offers neither with its own executor.
@@ -124,10 +128,29 @@ def run_superlink(secret: Path) -> None:
             return False, None
 
     program._get_superexec_command = lambda **given: [*executor(**given), SECRET_FLAG, str(secret)]
+    server: Any = import_module("flwr.superlink.main")
+    create_app, layers = server.create_app, server._get_middleware
+    server._get_middleware = lambda: list(map(_scoped, layers()))
+    server.create_app = lambda *given: wrap(create_app(*given))
     config = program._parse_superlink_lifespan_config()
     program._run_superlink_http_api(
         replace(config, authn_plugin=SecretRequired(), superexec_auth_secret=expected)
     )
+
+
+def _scoped(layer: "Middleware") -> "Middleware":
+    """Flower's layers for its control API pass other calls on, at half a millisecond each."""
+    from starlette.middleware import Middleware
+
+    def build(app: "ASGIApp") -> "ASGIApp":
+        own = layer.cls(app, *layer.args, **layer.kwargs)
+        return lambda scope, *channels: (
+            app
+            if scope.get("path", "").startswith((f"{FLEET_PATH}/", f"{_RUNTIME_PATH}/"))
+            else own
+        )(scope, *channels)
+
+    return Middleware(build) if getattr(layer.cls, "__name__", "") in _CONTROL_LAYERS else layer
 
 
 def cli_credentials(address: str, secret: bytes) -> dict[str, str]:
@@ -245,108 +268,150 @@ FLEET_CALLS = (
     *("activate-node", "deactivate-node", "send-node-heartbeat", "get-run", "get-fab"),
     *("pull-messages", "push-messages", "pull-object", "push-object", "confirm-message-received"),
 )
+POLL_PATH, SEND_PATH = f"{FLEET_PATH}/pull-messages", f"{_RUNTIME_PATH}/push-messages"
+# The least that a SuperLink allows. A node counts as offline after two of these without a sign.
+HEARTBEAT_SECONDS = 10
 
 
-def refuses_run(
-    url: str, tls: SSLContext, key: "EllipticCurvePrivateKey", node: int, run: int, timeout: float
-) -> bool:
-    """Whether the SuperLink denies this node the run, as it does once the run has ended."""
-    import httpx
-    from flwr.proto.node_pb2 import Node
-    from flwr.proto.run_pb2 import GetRunRequest
-    from flwr.supernode.fleet_http_client import FleetHttpClient
-    from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+def hasten_downloads() -> None:
+    """A message is announced before its parts are uploaded, and Flower waits a second for each."""
+    from flwr.supercore.inflatable.inflatable_utils import pull_objects
 
-    signer = NodeAuthHttpInterceptor(key, key.public_key())
-    with FleetHttpClient(url, interceptors=[signer], verify=tls, timeout=timeout) as server:
-        try:
-            server.GetRun(GetRunRequest(node=Node(node_id=node), run_id=run))
-        except httpx.HTTPStatusError as error:
-            return error.response.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
-    return False
+    defaults: Any = pull_objects.__kwdefaults__
+    defaults["initial_backoff"] = 0.01
 
 
-# A SuperNode's runtime API, which `flower-superexec` and `flwr-clientapp` use.
+class FleetClient:
+    """A SuperNode's calls. They raise httpx's errors. `retry` makes those that move messages."""
 
+    def __init__(
+        self,
+        url: str,
+        tls: SSLContext,
+        key: "EllipticCurvePrivateKey",
+        retry: Callable[[Callable[[], Any]], Any],
+    ) -> None:
+        from flwr.proto.node_pb2 import Node
+        from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
+        from flwr.supernode.fleet_http_client import FleetHttpClient
+        from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-class ClientTask(NamedTuple):
-    """One message for a ClientApp, with its job's bundle."""
+        version = RuntimeVersionHttpInterceptor(component_name="SuperNode")
+        signer = NodeAuthHttpInterceptor(key, key.public_key())
+        connect = partial(FleetHttpClient, url, interceptors=[version, signer], verify=tls)
+        invoker: Any = SimpleNamespace(invoke=retry)
+        self._once, self._retried = connect(timeout=5), connect(retry_invoker=invoker)
+        self._key, self._node = key, Node()
+        self._parts: dict[str, bytes] = {}
 
-    message: "Message"
-    context: "Context"
-    run: "Run"
-    bundle: "Fab"
-
-
-class RuntimeClient:
-    """With the node's `secret` it acquires tokens. With a `token`, it serves that one's task."""
-
-    def __init__(self, address: str, *, secret: bytes = b"", token: str = "") -> None:
-        from flwr.supercore.interceptors import (
-            RuntimeTokenHttpInterceptor,
-            SuperExecAuthHttpInterceptor,
-        )
-        from flwr.supercore.runtime import RuntimeHttpClient
-
-        acquire = ["/flwr.proto.Runtime/AcquireTask"]
-        proof = (
-            RuntimeTokenHttpInterceptor(token)
-            if token
-            else SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods=acquire)
-        )
-        self._client = RuntimeHttpClient.from_server_address(address, True, None, [proof])
+    @property
+    def node(self) -> int:
+        return self._node.node_id
 
     def close(self) -> None:
-        self._client.close()
+        self._once.close()
+        self._retried.close()
 
-    def acquire_token(self) -> str:
-        """The next task's token, or "" if no task is waiting."""
-        from flwr.proto.runtime_pb2 import AcquireTaskRequest
-        from flwr.supercore.constant import TaskType
+    def activate(self) -> None:
+        from flwr.proto.fleet_pb2 import ActivateNodeRequest
+        from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-        request = AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-        return self._client.AcquireTask(request).token
+        public = public_key_to_bytes(self._key.public_key())
+        request = ActivateNodeRequest(public_key=public, heartbeat_interval=HEARTBEAT_SECONDS)
+        self._node.node_id = self._retried.ActivateNode(request).node_id
 
-    def pull_task(self) -> ClientTask:
-        from flwr.supernode.runtime.run_clientapp import pull_task_input
+    def deactivate(self) -> None:
+        from flwr.proto.fleet_pb2 import DeactivateNodeRequest
 
-        return ClientTask(*pull_task_input(self._client))
+        self._once.DeactivateNode(DeactivateNodeRequest(node_id=self.node))
 
-    def push_reply(self, reply: "Message", context: "Context") -> None:
-        from flwr.common.constant import SubStatus
-        from flwr.supernode.runtime.run_clientapp import push_message, push_task_output
+    def heartbeat(self) -> None:
+        from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 
-        push_message(self._client, reply, context)
-        push_task_output(self._client, context, SubStatus.COMPLETED, "")
+        request = SendNodeHeartbeatRequest(node=self._node, heartbeat_interval=HEARTBEAT_SECONDS)
+        self._once.SendNodeHeartbeat(request)
 
-    @contextmanager
-    def heartbeats(self) -> Iterator[None]:
-        """Sends them from a thread. The node abandons a task after a minute without one."""
-        from flwr.supercore.heartbeat import HeartbeatSender, make_task_heartbeat_fn_http
+    def check_run(self, run: int) -> None:
+        """The SuperLink refuses this once the run has ended."""
+        from flwr.proto.run_pb2 import GetRunRequest
 
-        sender = HeartbeatSender(make_task_heartbeat_fn_http(self._client))
-        sender.start()
-        try:
-            yield
-        finally:
-            if sender.is_running:
-                sender.stop()
+        self._once.GetRun(GetRunRequest(node=self._node, run_id=run))
+
+    def bundle(self, run: int) -> bytes:
+        from flwr.proto.fab_pb2 import GetFabRequest
+        from flwr.proto.run_pb2 import GetRunRequest
+
+        name = self._retried.GetRun(GetRunRequest(node=self._node, run_id=run)).run.fab_hash
+        request = GetFabRequest(node=self._node, hash_str=name, run_id=run)
+        return self._retried.GetFab(request).fab.content
+
+    def receive(self) -> "Message | None":
+        """Parts are named by their hash, so those that the last message had are not fetched."""
+        from flwr.app import Message
+        from flwr.proto.fleet_pb2 import PullMessagesRequest
+        from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+        from flwr.supercore.inflatable import inflatable_utils as parts
+        from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
+
+        answer = self._retried.PullMessages(PullMessagesRequest(node=self._node))
+        if not answer.messages_list:
+            return None
+        run, tree = answer.messages_list[0].metadata.run_id, answer.message_object_trees[0]
+        names = dict.fromkeys(part.object_id for part in iterate_object_tree(tree))
+        self._parts = {name: part for name, part in self._parts.items() if name in names}
+        pull = calls.make_pull_object_fn_protobuf(self._retried.PullObject, self._node, run)
+        self._parts |= parts.pull_objects([name for name in names if name not in self._parts], pull)
+        confirm = self._retried.ConfirmMessageReceived
+        calls.make_confirm_message_received_fn_protobuf(confirm, self._node, run)(tree.object_id)
+        _become(run, self.node)
+        message = parts.inflate_object_from_contents(tree.object_id, dict(self._parts))
+        if not isinstance(message, Message):
+            raise TypeError(f"The server sent a {type(message).__name__} in place of a message.")
+        set_message_id(message, tree.object_id)
+        return message
+
+    def send(self, reply: "Message") -> None:
+        from flwr.app.message import remove_content_from_message
+        from flwr.common.serde import message_to_proto
+        from flwr.proto.fleet_pb2 import PushMessagesRequest
+        from flwr.supercore.inflatable import inflatable_object as objects
+        from flwr.supercore.inflatable import inflatable_protobuf_utils as calls
+        from flwr.supercore.inflatable import inflatable_utils as parts
+
+        with objects.no_object_id_recompute():
+            set_message_id(reply, reply.object_id)
+            request = PushMessagesRequest(
+                node=self._node,
+                messages_list=[message_to_proto(remove_content_from_message(reply))],
+                message_object_trees=[objects.get_object_tree(reply)],
+            )
+            answer = self._retried.PushMessages(request)
+            push = calls.make_push_object_fn_protobuf(
+                self._retried.PushObject, self._node, reply.metadata.run_id, answer.session_id
+            )
+            wanted = set(answer.objects_to_push)
+            parts.push_objects(
+                objects.get_all_nested_objects(reply), push, object_ids_to_push=wanted
+            )
 
 
-def serialise_reply(reply: "Message", context: "Context") -> Iterator[bytes]:
-    """Yields the two arguments of `parse_reply`."""
+# Between a site and its worker.
+
+
+def serialise(message: "Message", context: "Context") -> Iterator[bytes]:
+    """Yields the two arguments of `parse`."""
     from flwr.common import serde
 
-    yield serde.message_to_proto(reply).SerializeToString()
+    yield serde.message_to_proto(message).SerializeToString()
     yield serde.context_to_proto(context).SerializeToString()
 
 
-def parse_reply(reply: bytes, context: bytes) -> tuple["Message", "Context"]:
+def parse(message: bytes, context: bytes) -> tuple["Message", "Context"]:
     from flwr.common import serde
     from flwr.proto import message_pb2
 
     return (
-        serde.message_from_proto(message_pb2.Message.FromString(reply)),
+        serde.message_from_proto(message_pb2.Message.FromString(message)),
         serde.context_from_proto(message_pb2.Context.FromString(context)),
     )
 

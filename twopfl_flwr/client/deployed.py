@@ -1,6 +1,7 @@
-"""A deployed site's data. Every message starts a new process, so what is slow is kept on disk."""
+"""A deployed site's data. It is kept between messages, and what is slow also on disk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +16,10 @@ from twopfl_flwr.data.images import Dataset, Images, Labelled, Pixels
 from twopfl_flwr.data.local import Site
 from twopfl_flwr.data.repeats import with_validation
 from twopfl_flwr.data.sites import read_site
+from twopfl_flwr.data.walk import walk
 from twopfl_flwr.errors import TwopflError
+
+_held: dict[str, tuple[object, Site]] = {}  # By name, with what it was read from.
 
 
 def own_site(name: str, path: Path, settings: Settings) -> Site:
@@ -29,11 +33,14 @@ def own_site(name: str, path: Path, settings: Settings) -> Site:
     def read() -> Dataset:
         return read_site(path, settings.dataset, Findings())
 
-    if is_npz(path) and path.exists():
-        data = _kept(path, f"{settings.dataset!r} {cache.stamp(path.stat())}", read)
-    else:
-        data = read()
-    return Site.of(name, with_validation(data) if settings.search else data)
+    def site() -> Site:
+        if is_npz(path) and path.exists():
+            data = _kept(path, f"{settings.dataset!r} {cache.stamp(path.stat())}", read)
+        else:
+            data = read()
+        return Site.of(name, with_validation(data) if settings.search else data)
+
+    return _unless_unchanged(name, (path, settings.dataset, settings.search, _files(path)), site)
 
 
 def benchmark_site(root: Path, index: int, clients: int, settings: Settings) -> Site:
@@ -44,10 +51,41 @@ def benchmark_site(root: Path, index: int, clients: int, settings: Settings) -> 
         )
     settings = settings.but(dataset=settings.dataset.but(root=str(root)))
     job = settings.model_dump_json(include={"dataset", "protocol", "method", "seed", "search"})
-    data = _kept(
-        (root, index, clients), job, lambda: simulated_site(settings, index, clients)[0].data
-    )
-    return Site(partition_name(index), data)
+    name, key = partition_name(index), (root, index, clients)
+
+    def site() -> Site:
+        return Site(name, _kept(key, job, lambda: simulated_site(settings, index, clients)[0].data))
+
+    return _unless_unchanged(name, (key, job), site)
+
+
+def _unless_unchanged(name: str, source: object, read: Callable[[], Site]) -> Site:
+    """The cache's files count too, since the site's pixels are mapped from them."""
+
+    def version() -> object:
+        return source, _stamps(cache.home().glob("*/*.pixels"))
+
+    if name not in _held or _held[name][0] != version():
+        _held.pop(name, None)
+        site = read()
+        _held[name] = version(), site
+    return _held[name][1]
+
+
+def _files(path: Path) -> object:
+    """Changes with any file that reading the site may open."""
+    if is_npz(path):
+        return _stamps([path])
+    found = walk(path)
+    return found, _stamps(path / name for name in (*found.sheets, *found.others))
+
+
+def _stamps(paths: Iterable[Path]) -> dict[Path, str]:
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            stamps[path] = cache.stamp(path.stat())
+    return stamps
 
 
 def _kept(key: object, version: str, read: Callable[[], Dataset]) -> Dataset:

@@ -90,13 +90,15 @@ def server(arguments: Namespace) -> None:
 def site(arguments: Namespace) -> None:
     require_posix("A site")
     from twopfl_flwr.data.check import overview
-    from twopfl_flwr.deploy.site import node_commands, run_site, try_device
+    from twopfl_flwr.deploy.executor import preload
+    from twopfl_flwr.deploy.site import run_site, try_device
 
     folder, options = _site(arguments)
     Policy.read(folder.path)
     if arguments.print:
-        print(*node_commands(folder, options), sep="\n")
+        print(options.command(folder))
         return
+    preload()
     # Checked at start-up, while someone is there to fix the machine or the data.
     if options.device != "cpu":
         log.info("This site trains on %s", try_device(options.device))

@@ -1,96 +1,124 @@
-"""Runs the ClientApp on a site's messages, in place of `flower-superexec`.
+"""Answers a site's messages, in place of `flower-superexec`.
 
-Flower's executor starts a new Python for each message, and importing PyTorch takes longer than a
-round's training. This one imports it once, and forks a worker for each message. Flower's would
-also install and import any bundle; here each message and reply passes the `Gate`.
-
-A SuperNode is not told when a job ends. So this executor asks the server, and sends an error reply
-for a worker that was stopped or killed.
+Flower's executor starts a new Python for each message, and would install and import any bundle.
+Here a job keeps one `Worker`, and each message and reply passes the `Gate`.
 """
 
 import importlib
 import logging
 import signal
-import sys
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-import httpx
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Error, Message, RecordDict
 
-from twopfl_flwr.console import show_log
-from twopfl_flwr.deploy import fleet
+from twopfl_flwr.deploy.code import installed
 from twopfl_flwr.deploy.folders import SiteFolder
-from twopfl_flwr.deploy.gate import Gate
+from twopfl_flwr.deploy.gate import ClientTask, Gate
+from twopfl_flwr.deploy.link import JobEnded, Link, NotLetIn
 from twopfl_flwr.deploy.worker import Worker
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.flower_internals import ErrorCode, RuntimeClient
+from twopfl_flwr.flower_internals import ErrorCode
 from twopfl_flwr.messages import Failure
 from twopfl_flwr.privacy.policy import Refusal
 
-log = logging.getLogger("twopfl_flwr.deploy.executor")  # Its __name__ is __main__.
-_POLL_SECONDS = 0.1
+log = logging.getLogger(__name__)
 _CHECK_SECONDS = 2
+# What each worker would otherwise import again. The handlers bring PyTorch.
+_PRELOADED = (
+    *("twopfl_flwr.client_app", "twopfl_flwr.client.handlers"),
+    *("scipy.optimize", "scipy.ndimage", "scipy.sparse.csgraph"),
+)
 
 
-def serve(address: str, folder: SiteFolder) -> None:
-    show_log()
-    gate = Gate(folder)
-    for module in ("client_app", "client.handlers"):  # Preloads them, and PyTorch, for the workers.
-        importlib.import_module(f"twopfl_flwr.{module}")
-    node = RuntimeClient(address, secret=folder.secret().read_bytes())
-    while True:
-        with suppress(httpx.ConnectError):  # The node has not started yet.
-            if token := node.acquire_token():
-                _answer(address, token, folder, gate)
-        time.sleep(_POLL_SECONDS)
+def preload() -> None:
+    installed()  # Hashed now, as it is what this process loads.
+    for module in _PRELOADED:
+        importlib.import_module(module)
 
 
-def _answer(address: str, token: str, folder: SiteFolder, gate: Gate) -> None:
-    """The one way out of a site."""
-    with closing(RuntimeClient(address, token=token)) as node:
+class Executor:
+    """There is one worker at a time, so that jobs which overlap need no more memory than one."""
+
+    def __init__(self, link: Link, folder: SiteFolder, node_config: dict[str, str | int]) -> None:
+        self._link, self._gate = link, Gate(folder)
+        self._config = node_config | {"folder": str(folder.path)}
+        self._states: dict[int, RecordDict] = {}  # Of each run's `Context`. They outlive a worker.
+        self._worker: Worker | None = None
+        self._job: tuple[int, str] = 0, ""  # The worker's run, and the hash of its code.
+        self._checked = time.monotonic()
+
+    def close(self) -> None:
+        """Ends the worker. The next message starts another."""
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+
+    def step(self) -> None:
+        """Answers the next message, if one comes within a few seconds."""
+        with suppress(JobEnded):
+            if message := self._link.receive():
+                self._link.send(self._answer(message))
+                self._checked = time.monotonic()
+        if time.monotonic() - self._checked > _CHECK_SECONDS:
+            self._checked = time.monotonic()
+            for run in list(filter(self._link.has_ended, self._states)):
+                del self._states[run]
+                if run == self._job[0]:
+                    self.close()
+
+    def _answer(self, message: Message) -> Message:
+        """The one way out of a site."""
         try:
-            with node.heartbeats():
-                task = node.pull_task()
-        except httpx.HTTPStatusError:
-            return  # The node abandoned the task, as when its job stops during the download.
-        task.context.node_config["folder"] = str(folder.path)
-        answer: tuple[Message, Context] | Error
-        try:
-            code = gate.admit(task)
-            # No thread runs during the fork, or the worker could inherit a lock that is held.
-            with closing(Worker(task, code)) as worker, node.heartbeats():
-                answer = _supervise(worker, folder, gate, task.context)
+            reply = self._work(message)
+        except (JobEnded, NotLetIn):
+            raise
         except TwopflError as error:
-            gate.report(error)
-            answer = Error(error.code if isinstance(error, Refusal) else Failure.DATA)
-        except Exception:  # The node takes no other message until this one is answered.
+            self._gate.report(error)
+            reply = Error(error.code if isinstance(error, Refusal) else Failure.DATA)
+        except Exception:
             log.exception("This site could not answer")
-            answer = Error(Failure.UNEXPECTED)
-        if isinstance(answer, Error):
-            answer = Message(answer, reply_to=task.message), task.context
-        reply, context = answer
-        if reply.has_error():  # Whichever code ran, no text leaves.
-            reply = Message(Error(reply.error.code), reply_to=task.message)
+            reply = Error(Failure.UNEXPECTED)
+        if isinstance(reply, Error):
+            if message.metadata.run_id == self._job[0]:
+                self.close()  # It may still be at work, or have left its GPU unusable.
+            reply = Message(Error(reply.code), reply_to=message)  # Whichever code ran, no text.
         try:
-            gate.release(reply)
+            self._gate.release(reply)
         except TwopflError as error:  # What cannot be recorded is not sent.
-            gate.report(error)
-            reply = Message(Error(Failure.DATA), reply_to=task.message)
-        node.push_reply(reply, context)
+            self._gate.report(error)
+            return Message(Error(Failure.DATA), reply_to=message)
+        return reply
+
+    def _work(self, message: Message) -> Message | Error:
+        run = message.metadata.run_id
+        state = self._states.setdefault(run, RecordDict())
+        context = Context(run, self._link.node, dict(self._config), state, {})
+        admitted = self._gate.admit(ClientTask(message, context, partial(self._link.bundle, run)))
+        worker = self._worker_for((run, admitted.hash), admitted.folder)
+        worker.give(message, context)
+        while not worker.wait(_CHECK_SECONDS):
+            self._gate.check_limits()
+            if self._link.has_ended(run):
+                log.info("The job has ended at the server, so this site has stopped working on it")
+                self.close()
+                raise JobEnded
+        if not (answer := worker.answer()):
+            return _crash(worker)
+        reply, self._states[run] = answer[0], answer[1].state
+        return reply.error if reply.has_error() else Message(reply.content, reply_to=message)
+
+    def _worker_for(self, job: tuple[int, str], code: Path | None) -> Worker:
+        if not (self._worker and self._worker.exit_code is None and self._job == job):
+            self.close()
+            with self._link.between_heartbeats:
+                self._worker, self._job = Worker(code), job
+        return self._worker
 
 
-def _supervise(
-    worker: Worker, folder: SiteFolder, gate: Gate, context: Context
-) -> tuple[Message, Context] | Error:
-    while not worker.wait(_CHECK_SECONDS):
-        gate.check_limits()
-        if fleet.has_ended(folder, context.node_id, context.run_id):
-            log.info("The job has ended at the server, so this site has stopped working on it")
-            return Error(ErrorCode.UNKNOWN)
-    if answer := worker.answer():
-        return answer
+def _crash(worker: Worker) -> Error:
     if worker.exit_code == -signal.SIGKILL:
         log.error(
             "This site's worker was killed, most likely for lack of memory. Free some, raise the "
@@ -99,7 +127,3 @@ def _supervise(
         return Error(ErrorCode.CLIENT_APP_CRASHED)
     log.error("This site's worker crashed, with exit code %s.", worker.exit_code)
     return Error(Failure.UNEXPECTED)
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1], SiteFolder(Path(sys.argv[2])))

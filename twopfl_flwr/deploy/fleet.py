@@ -1,4 +1,4 @@
-"""Requests that a site makes to the server directly, and not through its SuperNode."""
+"""What a site asks of the server before it is let in."""
 
 import hashlib
 import os
@@ -8,11 +8,10 @@ from email.utils import parsedate_to_datetime
 
 import httpx
 
-from twopfl_flwr.deploy.credentials import private_key, public_half
+from twopfl_flwr.deploy.credentials import public_half
 from twopfl_flwr.deploy.folders import Membership, SiteFolder
 from twopfl_flwr.deploy.processes import loopback_without_proxy
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.flower_internals import refuses_run
 
 VERSION_PATH = "/twopfl/version"
 _TIMEOUT_SECONDS = 10
@@ -85,15 +84,6 @@ def server_version(folder: SiteFolder) -> str | None:
     return _notice(folder, VERSION_PATH)
 
 
-def has_ended(folder: SiteFolder, node: int, run: int) -> bool:
-    """Whether the run is over. An unreachable server does not count: the network may be down."""
-    key = private_key(folder.key.read_bytes())
-    try:
-        return refuses_run(_url(folder), _tls_context(folder), key, node, run, _TIMEOUT_SECONDS)
-    except httpx.TransportError:
-        return False
-
-
 def _notice(folder: SiteFolder, path: str) -> str | None:
     """It comes in hex, which needs no escaping in nginx's config."""
     try:
@@ -104,14 +94,14 @@ def _notice(folder: SiteFolder, path: str) -> str | None:
 
 def _get(folder: SiteFolder, path: str = "") -> httpx.Response:
     os.environ.update(loopback_without_proxy())
-    return httpx.get(_url(folder) + path, verify=_tls_context(folder), timeout=_TIMEOUT_SECONDS)
+    return httpx.get(url(folder) + path, verify=tls_context(folder), timeout=_TIMEOUT_SECONDS)
 
 
-def _url(folder: SiteFolder) -> str:
+def url(folder: SiteFolder) -> str:
     return f"https://{folder.invitation().server}"
 
 
-def _tls_context(folder: SiteFolder) -> ssl.SSLContext:
+def tls_context(folder: SiteFolder) -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=folder.authority)
     except ssl.SSLError as error:

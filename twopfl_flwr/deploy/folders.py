@@ -76,13 +76,6 @@ class _Folder:
         """What the running processes write. It can be deleted while they are stopped."""
         return self.path / "state"
 
-    def secret(self) -> Path:
-        """A file whose content shows Flower's loopback port that a caller is this account."""
-        path = self.state / "loopback.key"
-        if not path.exists():
-            write_whole(path, secrets.token_hex(32).encode(), OWNER_ONLY)
-        return path
-
     def secure(self) -> None:
         """Hide the folder from other users and from git. Copying it may have undone either."""
         with explained(self.path):
@@ -341,6 +334,13 @@ class ServerFolder(_Folder):
 
     def invitation_of(self, name: str) -> SiteFolder:
         return SiteFolder(self.path / "invitations" / name)
+
+    def secret(self) -> Path:
+        """A file whose content shows Flower's loopback port that a caller is this account."""
+        path = self.state / "loopback.key"
+        if not path.exists():
+            write_whole(path, secrets.token_hex(32).encode(), OWNER_ONLY)
+        return path
 
     def port(self) -> int | None:
         """The loopback port on which the SuperLink last started."""

@@ -8,28 +8,42 @@ import os
 import shlex
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from flwr.app import Message
+from flwr.app import Context, Message
 
 from twopfl_flwr.deploy import jobs
 from twopfl_flwr.deploy.approvals import Approvals
 from twopfl_flwr.deploy.code import Code, Json, installed, targets
 from twopfl_flwr.deploy.folders import SiteFolder
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.flower_internals import ClientTask
 from twopfl_flwr.privacy.audit import AuditLog, describe_reply
 from twopfl_flwr.privacy.policy import Policy, Refusal
 
 log = logging.getLogger(__name__)
 
 
+class ClientTask(NamedTuple):
+    message: Message
+    context: Context
+    bundle: Callable[[], bytes]  # Downloads the job's.
+
+
+class Admitted(NamedTuple):
+    """The code to run."""
+
+    hash: str
+    folder: Path | None  # Where it is unpacked, unless this machine has it.
+
+
 class Gate:
     """For each message: `admit`, then `check_limits` while it is worked on, then `release`."""
 
     def __init__(self, folder: SiteFolder) -> None:
-        installed()  # Hashed now, as it is what this process has loaded.
+        self._coordinator, self._bundled = folder.membership().keys.coordinator, (0, Code({}))
         self._folder, self._approvals = folder, Approvals(folder)
         self._audit, self._policy = AuditLog(folder.audit), Policy()
         self._run, self._started = 0, time.monotonic()
@@ -40,11 +54,9 @@ class Gate:
             if entry["event"] == "reply":
                 self._seconds[entry["run"]] += entry["seconds"]
 
-    def admit(self, task: ClientTask) -> Path | None:
-        """Returns the folder of the approved code to run, or None for this site's own."""
+    def admit(self, task: ClientTask) -> Admitted:
         self._run, self._started = task.context.run_id, time.monotonic()
-        coordinator = self._folder.membership().keys.coordinator
-        job = jobs.verify(task.message, coordinator, self._run, task.context.node_id)
+        job = jobs.verify(task.message, self._coordinator, self._run, task.context.node_id)
         settings = jobs.settings_in(task.message)
         if (self._run, settings) not in self._recorded:
             self._audit.add("job", run=self._run, code=job.code, settings=settings)
@@ -53,11 +65,11 @@ class Gate:
         if not job.covers(settings, self._policy.approve_every_job):
             raise Refusal("signature", "Its settings are not the job's.")
         is_here = (code := Code.of(job.settings)).hash == job.code
-        if not is_here and (code := Code.in_bundle(task.bundle.content)).hash != job.code:
+        if not is_here and (code := self._in_bundle(task)).hash != job.code:
             raise Refusal("code")
         self._check_approval(job, code)
         self.check_limits()
-        return None if is_here else code.unpack(self._folder.state / "code")
+        return Admitted(code.hash, None if is_here else code.unpack(self._folder.state / "code"))
 
     def check_limits(self) -> None:
         hours, gigabytes = self._policy.max_hours, self._policy.max_disk_gb
@@ -83,6 +95,11 @@ class Gate:
         if self._last_error != (self._run, str(error)):
             self._last_error = self._run, str(error)
             log.error("%s", error)
+
+    def _in_bundle(self, task: ClientTask) -> Code:
+        if self._bundled[0] != self._run:
+            self._bundled = self._run, Code.in_bundle(task.bundle())
+        return self._bundled[1]
 
     def _check_approval(self, job: jobs.Job, code: Code) -> None:
         every_job = self._policy.approve_every_job

@@ -19,6 +19,7 @@ from twopfl_flwr.storage import explained
 
 _STOP_SECONDS = 10
 _BIN = Path(sys.executable).parent
+TWOPFL = _BIN / "twopfl"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def flower(program: str, home: Path, *arguments: object, **variables: str) -> Co
         "FLWR_HOME": str(home),
         "FLWR_TELEMETRY_ENABLED": "0",
         "FLWR_DISABLE_UPDATE_CHECK": "1",
-        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.1",
+        "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.3",
         # Flower's programs start each other by name.
         "PATH": f"{_BIN}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         **loopback_without_proxy(),

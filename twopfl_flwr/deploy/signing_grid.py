@@ -15,7 +15,7 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.deploy import jobs
 from twopfl_flwr.deploy.code import Code, installed, targets
 from twopfl_flwr.deploy.folders import FOLDER_VARIABLE, ServerFolder
-from twopfl_flwr.flower_internals import Run
+from twopfl_flwr.flower_internals import Run, hasten_downloads
 from twopfl_flwr.layout import REPLIES
 from twopfl_flwr.privacy.audit import AuditLog, describe_reply
 from twopfl_flwr.privacy.policy import Refusal
@@ -35,6 +35,7 @@ def signed(grid: Grid, *words: str) -> Grid:
 
 class SigningGrid(Grid):
     def __init__(self, grid: Grid, folder: ServerFolder, settings: Settings) -> None:
+        hasten_downloads()
         self._grid, self._folder = grid, folder
         self._key = folder.signing_key()
         plain = settings.model_dump(mode="json")

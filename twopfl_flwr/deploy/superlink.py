@@ -7,6 +7,7 @@ coordinator's account, where it could read the signing key.
 import sys
 from pathlib import Path
 
+from twopfl_flwr.deploy.long_poll import LongPoll
 from twopfl_flwr.deploy.processes import Command, flower
 from twopfl_flwr.flower_internals import run_superlink
 
@@ -18,4 +19,4 @@ def superlink_command(home: Path, secret: Path, *arguments: object, **variables:
 
 
 if __name__ == "__main__":
-    run_superlink(Path(sys.argv.pop(1)))
+    run_superlink(Path(sys.argv.pop(1)), LongPoll)

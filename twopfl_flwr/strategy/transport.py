@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from twopfl_flwr.errors import TwopflError
 
-POLL_SECONDS = 0.02
+POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.25
 TIMED_OUT, _UNSENT = 198, 199
 # Replies are pulled this far ahead of the one that is due, which bounds those held in memory.
 _WINDOW = 32
@@ -64,5 +64,6 @@ def _replies(
                 arrived[due] = Message(Error(TIMED_OUT), reply_to=sent[due])
             else:
                 waiting([nodes[key] for key in awaited], seconds)
-                time.sleep(POLL_SECONDS)
+                # Less often as the wait grows, since each poll costs a real SuperLink some CPU.
+                time.sleep(min(POLL_SECONDS + seconds / 10, _LONGEST_POLL_SECONDS))
         yield arrived.pop(due)
