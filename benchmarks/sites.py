@@ -1,10 +1,5 @@
-"""Prints the tables of docs/results.md on federations of real images.
+"""Prints the tables of docs/results.md on federations of real images."""
 
-ROOT/SEED/TASK is a folder of sites, each with a labelled test folder. ROOT/SEED/TASK-all-labels is
-the same with every label shown. `python -m benchmarks.shifted` makes such a pair.
-"""
-
-import argparse
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -15,10 +10,10 @@ from sklearn.metrics import recall_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks import tasks
 from benchmarks.harness import percent, print_table
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.sources import cached_sites
-from twopfl_flwr.engine.sweep import run_once
 from twopfl_flwr.learning import backbone_files, devices
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.outcomes import read_result
@@ -28,10 +23,7 @@ CENTRAL = {"Pooled labels": "", "Every label": "-all-labels"}
 
 
 def federated(root: Path, seed: int, words: str) -> dict[str, float]:
-    job = [f"seed={seed}", *words.split()]
-    settings = compose(["dataset=sites", f"dataset.root='{root}'", *job, *arguments.set])
-    with redirect_stdout(sys.stderr):
-        folder = run_once(arguments.out, " ".join([root.name, *job]), settings.but(report=False))
+    folder = tasks.run(arguments, root, seed, words)
     return {site.name: site.balanced_accuracy for site in read_result(folder).sites}
 
 
@@ -67,18 +59,13 @@ def measure(task: str, column: str) -> dict[str, list[float]]:
     return {site: [scores[site] for scores in seeds] for site in seeds[0]}
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("root", type=Path, metavar="ROOT")
-parser.add_argument("tasks", nargs="+", metavar="TASK")
-parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+parser = tasks.parser_for(__doc__)
 parser.add_argument(
     "--columns",
     nargs="+",
     default=["method=2pfl", "method=labels-only", *CENTRAL],
     help=f"each is a run's settings, or one of: {', '.join(CENTRAL)}",
 )
-parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run")
-parser.add_argument("--out", type=Path, default=Path("runs/sites"))
 arguments = parser.parse_args()
 
 by_task, by_site, has_gap = [], [], CENTRAL.keys() < set(arguments.columns)

@@ -12,6 +12,8 @@ from twopfl_flwr.methods.client import Client
 from twopfl_flwr.statistics import Statistics
 
 _RATE, _MOMENTUM = 30.0, 0.9
+# Few labels get smaller steps, or noise alone would make the model confident.
+_LABELS_PER_NOISE = 600
 
 
 class PrivateDescent(Method):
@@ -19,7 +21,9 @@ class PrivateDescent(Method):
         return Plan(phase="Private training")
 
     def step(self, round: Round, weights: Weights, totals: Statistics) -> Weights:
-        gradient = totals["gradient"].ravel() / max(self.federation.labelled, 10)
+        total = totals["gradient"]
+        noise = total.sum(0).std() / len(total) ** 0.5  # Without it, the classes' rows cancel.
+        gradient = total.ravel() / max(self.federation.labelled, _LABELS_PER_NOISE * noise, 1)
         velocity = _MOMENTUM * self.memory.get("velocity", 0) + gradient
         self.memory["velocity"] = np.asarray(velocity)
         weights[: len(gradient)] -= _RATE * velocity  # The head's weights come first.

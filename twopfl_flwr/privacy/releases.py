@@ -28,8 +28,8 @@ class Release:
 RELEASES = {
     "labels": Release("training", 0.015),
     "unlabelled": Release("training", 0.005),
-    "sum": Release("training", 0.03),  # Of features, scaled to a length of at most 1.
-    "gradient": Release("training", 0.95, bound=0.25),  # The rounds share this equally.
+    "sum": Release("training", 0.1),  # Of features, scaled to a length of at most 1.
+    "gradient": Release("training", 0.88, bound=0.25),  # The rounds share this equally.
     "outcomes": Release("scoring", 0.75),  # Wrong and right predictions.
     "hits": Release("scoring", 0.25),  # The same, by class.
 }
