@@ -16,6 +16,8 @@ parser.add_argument(
     "--only", nargs="+", choices=[*PARTS, "drill"], default=PARTS, help="drill needs root"
 )
 parser.add_argument("--job", default="mnist", help="the data set of the whole job")
+parser.add_argument("--models", nargs="+", choices=compare.STEPS, default=list(compare.STEPS))
+parser.add_argument("--without", nargs="+", choices=compare.SYSTEMS[1:], default=[], help="peers")
 parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--gpu", action="store_true")
 arguments = parser.parse_args()
@@ -25,9 +27,11 @@ with tempfile.TemporaryDirectory() as scratch:
     if "peers" in arguments.only:
         settings = compose(["dataset=fashion-mnist", f"dataset.root={root}"])
         dataset = server_data(settings.dataset, search=False)
-        compare.compare(dataset, Path(scratch), arguments.repeats, arguments.gpu)
-    if "job" in arguments.only:
-        jobs.breakdown(arguments.job, root, arguments.gpu)
+        compare.compare(dataset, Path(scratch), arguments)
+    if "job" in arguments.only and arguments.gpu:
+        jobs.on_gpu(arguments.job, root, arguments.repeats)
+    elif "job" in arguments.only:
+        jobs.breakdown(arguments.job, root)
     if "scale" in arguments.only:
         jobs.scale(root, Path(scratch), arguments.gpu)
     if "answers" in arguments.only:

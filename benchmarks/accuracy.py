@@ -154,32 +154,37 @@ def poster(arguments) -> None:
         )
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.set_defaults(table=comparison)
-for table, summary in (
-    (poster, "the poster's table for each row"),
-    (ablation, "the recipe, less one part"),
-    (rivals, "experiment=rivals on each row"),
-):
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.set_defaults(table=comparison)
+    for table, summary in (
+        (poster, "the poster's table for each row"),
+        (ablation, "the recipe, less one part"),
+        (rivals, "experiment=rivals on each row"),
+    ):
+        parser.add_argument(
+            f"--{table.__name__}", dest="table", action="store_const", const=table, help=summary
+        )
     parser.add_argument(
-        f"--{table.__name__}", dest="table", action="store_const", const=table, help=summary
+        "--rows", nargs="+", choices=ROWS, default=MAIN_ROWS, metavar="ROW", help=", ".join(ROWS)
     )
-parser.add_argument(
-    "--rows", nargs="+", choices=ROWS, default=MAIN_ROWS, metavar="ROW", help=", ".join(ROWS)
-)
-parser.add_argument("--changes", nargs="+", default=ABLATIONS, help="for --ablation")
-parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
-parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-parser.add_argument("--score", choices=["accuracy", "balanced_accuracy"], default="accuracy")
-parser.add_argument(
-    "--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as recipe=poster"
-)
-parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
-parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
-arguments = parser.parse_args()
-if arguments.table is ablation:
-    arguments.set.append("search=true")
-try:
-    arguments.table(arguments)
-except TwopflError as error:
-    sys.exit(f"Error: {error}")
+    parser.add_argument("--changes", nargs="+", default=ABLATIONS, help="for --ablation")
+    parser.add_argument("--methods", nargs="+", default=["2pfl", "labels-only", "ideal"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--score", choices=["accuracy", "balanced_accuracy"], default="accuracy")
+    parser.add_argument(
+        "--set", nargs="+", default=[], metavar="KEY=VALUE", help="such as recipe=poster"
+    )
+    parser.add_argument("--root", default="~/.cache/twopfl", help="where the data is")
+    parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
+    arguments = parser.parse_args()
+    if arguments.table is ablation:
+        arguments.set.append("search=true")
+    try:
+        arguments.table(arguments)
+    except TwopflError as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    main()

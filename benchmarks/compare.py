@@ -27,19 +27,31 @@ PACKAGES = [
     "dm-tree",
     "wrapt",
 ]
-SCRIPTS = {"plain loop": "plain_loop.py", "pfl": "with_pfl.py", "BlazeFL": "with_blazefl.py"}
-TWEAKED = "BlazeFL with our model tweaks"
-SYSTEMS = ["twopfl", "Flower", *SCRIPTS, TWEAKED]
-ROUNDS, TEST_IMAGES = 3, 1000
+TWEAKED, GRAPHED = "BlazeFL with our model tweaks", "plain loop with those and a CUDA graph"
+SCRIPTS = {
+    "plain loop": "plain_loop.py",
+    "pfl": "with_pfl.py",
+    "BlazeFL": "with_blazefl.py",
+    TWEAKED: "with_blazefl.py",
+    GRAPHED: "graphed_loop.py",
+}
+SYSTEMS = ["twopfl", "Flower", *SCRIPTS]
+TEST_IMAGES = 1000
+# By whether it is on a GPU: all the rounds, and the last few, which are timed.
+ROUNDS, TIMED = {False: 3, True: 5}, {False: 2, True: 3}
+GPU_THREADS = 2  # More only compete for the GIL.
 STEPS = {"small": 30, "wide": 5}  # For each client and round, on a CPU.
 
 
-def compare(dataset, scratch: Path, repeats: int, gpu: bool) -> None:
+def compare(dataset, scratch: Path, arguments) -> None:
+    gpu = arguments.gpu
     if not LIBRARIES.exists():
         install = ["install", "--quiet", "--no-deps", "--ignore-requires-python", "--target"]
         subprocess.run([sys.executable, "-m", "pip", *install, LIBRARIES, *PACKAGES], check=True)
-    for model, cpu_steps in STEPS.items():
-        steps = 93 if gpu else cpu_steps
+    left_out = [*arguments.without, *[GRAPHED] * (not gpu)]
+    systems = [system for system in SYSTEMS if system not in left_out]
+    for model in arguments.models:
+        steps = 93 if gpu else STEPS[model]
         images, data = 10 * 64 * steps, scratch / f"{model}.npz"
         train, test = dataset.train[:images], dataset.test[:TEST_IMAGES]
         np.savez(
@@ -50,23 +62,24 @@ def compare(dataset, scratch: Path, repeats: int, gpu: bool) -> None:
             test_labels=test.labels,
         )
         runs = defaultdict(list)
-        for _ in range(repeats):
-            for system in SYSTEMS:
+        for _ in range(arguments.repeats):
+            for system in systems:
                 run = _ours if system == "twopfl" else _peer
                 seconds, round_seconds, accuracy = run(system, model, steps, data, gpu)
                 runs[system].append((images / round_seconds, seconds, 100 * accuracy))
-        print(f"{model}: {ROUNDS} rounds of {images:,} images\n")
+        print(f"{model}: {ROUNDS[gpu]} rounds of {images:,} images\n")
         _report(runs)
 
 
 def _ours(system, model, steps, data, gpu):
     words = (
         "dataset=files method=ideal protocol.alpha=1e6 recipe=poster recipe.mixup=0 report=false "
-        f"recipe.min_steps={steps} recipe.max_steps={steps} model={model} rounds=[{ROUNDS},0,0]"
+        f"recipe.min_steps={steps} recipe.max_steps={steps} model={model} "
+        f"rounds=[{ROUNDS[gpu]},0,0]"
     )
     job = twopfl([*words.split(), f"dataset.root={data}"], gpu=gpu)
     # Each of these rounds includes scoring the round before it.
-    round_seconds = statistics.mean(record["seconds"] for record in job.rounds[1:])
+    round_seconds = statistics.mean(record["seconds"] for record in job.rounds[-TIMED[gpu] :])
     return job.process.seconds, round_seconds, job.result["accuracy"]
 
 
@@ -74,14 +87,15 @@ def _peer(system, model, steps, data, gpu):
     job = {
         "model": model,
         "data": str(data),
-        "rounds": ROUNDS,
+        "rounds": ROUNDS[gpu],
         "device": "cuda" if gpu else "cpu",
-        "tweaked": system == TWEAKED,
+        "tweaked": system in (TWEAKED, GRAPHED),
+        "threads": GPU_THREADS if gpu else None,
     }
     if system == "Flower":
         command = flwr_run(PEERS, 10, gpu)
     else:
-        command = [sys.executable, PEERS / SCRIPTS[system.split(" with ")[0]]]
+        command = [sys.executable, PEERS / SCRIPTS[system]]
     process = measure(
         command,
         BENCHMARK_JOB=json.dumps(job),
@@ -89,9 +103,9 @@ def _peer(system, model, steps, data, gpu):
         PFL_PYTORCH_DEVICE=job["device"],
     )
     marks = np.array(re.findall(r"ROUND (\d+\.\d+) ([\d.]+)", process.output), float)
-    if len(marks) != ROUNDS:
+    if len(marks) != ROUNDS[gpu]:
         raise SystemExit(f"{system} did not finish:\n{process.output}")
-    return process.seconds, np.diff(marks[:, 0]).mean(), marks[-1, 1]
+    return process.seconds, np.diff(marks[:, 0])[-TIMED[gpu] :].mean(), marks[-1, 1]
 
 
 def _report(runs) -> None:

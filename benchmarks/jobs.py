@@ -12,10 +12,29 @@ from benchmarks.offline import BIN
 ACTIVITIES = ["training", "pseudo_labelling", "evaluation", "scoring"]
 
 
-def breakdown(dataset: str, root: Path, gpu: bool) -> None:
+def on_gpu(dataset: str, root: Path, repeats: int) -> None:
+    """By the clock, as processor time says nothing of a GPU's work."""
+    runs = {"report=false": [], "report=true": []}
+    for _ in range(repeats):
+        for report, found in runs.items():
+            job = twopfl([f"dataset={dataset}", f"dataset.root={root}", report], gpu=True)
+            seconds, start_up = job.result["seconds"], job.result["timing"]["start_up"]
+            accuracy = 100 * job.result["accuracy"]
+            found.append([start_up, seconds - start_up, seconds, job.process.seconds, accuracy])
+    print(f"dataset={dataset} on {job.result['environment']['device']}, in seconds\n")
+    print_table(
+        ["", "Start-up", "Rounds", "Job", "Whole process", "Accuracy %"],
+        [
+            [report, *(spread(column, ".1f") for column in zip(*found, strict=True))]
+            for report, found in runs.items()
+        ],
+    )
+
+
+def breakdown(dataset: str, root: Path) -> None:
     rows = []
     for engine in ("twopfl run", "flwr run"):
-        job = twopfl([f"dataset={dataset}", f"dataset.root={root}"], engine, gpu)
+        job = twopfl([f"dataset={dataset}", f"dataset.root={root}"], engine)
         timing, cores = job.result["timing"], len(os.sched_getaffinity(0))
         rounds = job.result["seconds"] - timing["start_up"]
         training, labelling, validation, scoring = (timing[name] / cores for name in ACTIVITIES)

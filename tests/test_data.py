@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from medmnist import INFO
 from scipy.io import savemat
-from torchvision.datasets import CIFAR10, CIFAR100, MNIST, SVHN
+from torchvision.datasets import CIFAR10, CIFAR100, MNIST, SVHN, FashionMNIST
 
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import npz as npz_reader
@@ -105,6 +105,16 @@ def test_a_job_downloads_once(tmp_path, server, monkeypatch, run):
     run("dataset=mnist", f"dataset.root='{tmp_path}/new/root'", "rounds=[1,0,0]")
     # torchvision opens an address once to follow redirects, and once to download it.
     assert sorted(fetched) == sorted(f"/{name}" for name, _ in 2 * resources)
+
+
+def test_unpacked_files_are_read_as_torchvision_reads_them(tmp_path, monkeypatch):
+    write_idx(tmp_path / "FashionMNIST/raw", ["train", "t10k"], np.arange(len(PIXELS)) % 10)
+    expected = FashionMNIST(tmp_path)
+    monkeypatch.delattr("torchvision.datasets.FashionMNIST")
+    found = load("dataset=fashion-mnist", f"dataset.root='{tmp_path}'")
+    assert list(found.classes) == expected.classes
+    assert np.array_equal(found.train.images.pixels()[..., 0], expected.data.numpy())
+    assert np.array_equal(found.train.labels, expected.targets.numpy())
 
 
 def test_the_default_data_needs_no_cache(tmp_path, monkeypatch):

@@ -5,10 +5,9 @@ import copy
 from workload import DEVICE, ROUNDS, Net, Scorer, shards, shuffled_batches, train
 
 model, score = Net().to(DEVICE), Scorer()
-clients = [(images.to(DEVICE), labels.to(DEVICE)) for images, labels in shards()]
 for _ in range(ROUNDS):
     states = []
-    for images, labels in clients:
+    for images, labels in shards():
         local = copy.deepcopy(model)
         train(local, shuffled_batches(images, labels))
         states.append(local.state_dict())

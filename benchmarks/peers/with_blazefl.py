@@ -10,6 +10,7 @@ from workload import (
     BATCH,
     CLIENTS,
     DEVICE,
+    JOB,
     LEARNING_RATE,
     ROUNDS,
     Net,
@@ -49,9 +50,10 @@ class Handler(FedAvgBaseServerHandler):
 
 
 torch.set_num_threads(1)
-data, score, cores = InMemory(), Scorer(), len(os.sched_getaffinity(0))
+data, score = InMemory(), Scorer()
+threads = JOB.get("threads") or len(os.sched_getaffinity(0))
 handler = Handler(Selector(), "cnn", data, ROUNDS, CLIENTS, 1.0, DEVICE, BATCH, 0)
-trainer = Trainer(Selector(), "cnn", data, DEVICE, CLIENTS, 1, BATCH, LEARNING_RATE, 0, cores)
+trainer = Trainer(Selector(), "cnn", data, DEVICE, CLIENTS, 1, BATCH, LEARNING_RATE, 0, threads)
 scored = Net()
 while not handler.if_stop():
     trainer.local_process(handler.downlink_package(), handler.sample_clients())

@@ -33,7 +33,7 @@ class Score(TrainingProcessCallback):
 
 def client_data(client):
     images, labels = clients[client]
-    order = torch.randperm(len(labels))
+    order = torch.randperm(len(labels), device=labels.device)
     return Dataset((images[order], labels[order]))
 
 

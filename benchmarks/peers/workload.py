@@ -17,8 +17,10 @@ BLOCKS = {
     "small": [(16, True), (32, True), (64, True)],
     "wide": [(32, False), (32, True), (64, False), (64, True), (128, True)],
 }[JOB["model"]]
-BFLOAT16 = JOB["tweaked"] and (DEVICE != "cpu" or torch.cpu._is_avx512_bf16_supported())
+ON_GPU = DEVICE != "cpu"
+BFLOAT16 = JOB["tweaked"] and (ON_GPU or torch.cpu._is_avx512_bf16_supported())
 
+torch.backends.cudnn.benchmark = True
 if JOB["tweaked"]:
     ctypes.CDLL(None).mallopt(-1, 2**30)
     ctypes.CDLL(None).mallopt(-3, 2**25)
@@ -43,7 +45,8 @@ class Net(nn.Sequential):
 def load(split):
     with np.load(JOB["data"]) as file:
         images, labels = file[f"{split}_images"], file[f"{split}_labels"]
-    return torch.from_numpy(images)[:, None] / 255 * 4 - 1.5, torch.from_numpy(labels)
+    images, labels = (torch.from_numpy(array).to(DEVICE) for array in (images, labels))
+    return images[:, None] / 255 * 4 - 1.5, labels
 
 
 @cache
@@ -53,23 +56,29 @@ def shards():
 
 
 def sgd(parameters, lr=LEARNING_RATE):
-    return torch.optim.SGD(parameters, lr, MOMENTUM, weight_decay=WEIGHT_DECAY, nesterov=True)
+    return torch.optim.SGD(
+        parameters, lr, MOMENTUM, weight_decay=WEIGHT_DECAY, nesterov=True, fused=ON_GPU
+    )
 
 
 def shuffled_batches(images, labels):
-    for batch in torch.randperm(len(labels)).split(BATCH):
-        yield images[batch], labels[batch]
+    order = torch.randperm(len(labels), device=labels.device)
+    return zip(images[order].split(BATCH), labels[order].split(BATCH), strict=True)
+
+
+def step(model, optimiser, images, labels):
+    optimiser.zero_grad()
+    with torch.autocast(DEVICE, torch.bfloat16, BFLOAT16):
+        logits = model(images)
+    nn.functional.cross_entropy(logits.float(), labels).backward()
+    optimiser.step()
 
 
 def train(model, batches):
     model.to(DEVICE).train()
     optimiser = sgd(model.parameters())
     for images, labels in batches:
-        optimiser.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, BFLOAT16):
-            logits = model(images.to(DEVICE))
-        nn.functional.cross_entropy(logits.float(), labels.to(DEVICE)).backward()
-        optimiser.step()
+        step(model, optimiser, images, labels)
 
 
 class Scorer:
@@ -81,6 +90,7 @@ class Scorer:
     @torch.no_grad()
     def __call__(self, model):
         model.to(DEVICE).eval()
-        guesses = torch.cat([model(batch.to(DEVICE)).argmax(1) for batch in self.images.split(128)])
-        accuracy = (guesses.cpu() == self.labels).float().mean().item()
+        batches = self.images.split(4096 if ON_GPU else 128)
+        guesses = torch.cat([model(batch).argmax(1) for batch in batches])
+        accuracy = (guesses == self.labels).float().mean().item()
         print(f"ROUND {time.time()} {accuracy}", flush=True)

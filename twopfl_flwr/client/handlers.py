@@ -156,7 +156,7 @@ def _work(
     equipment, trained = _equip(task.settings, content, node, raw), None
     site = equipment.site
     memory = Memory(_memory_folder(task.settings, task.run, node, site), task.round.number)
-    with equipment.pool.lend() as trainer:
+    with equipment.pool.lend(in_turn=True) as trainer:
         network = trainer.network
         weights = _load(network, content)
         client = Client(task, site, trainer, weights, memory.load(), oracle)

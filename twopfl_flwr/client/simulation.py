@@ -23,11 +23,23 @@ def simulated_site(settings: Settings, index: int, clients: int) -> tuple[Site, 
         return _named_site(settings, index, clients), None
     with _lock:
         dataset = cached_dataset(settings.dataset, settings.search)
-        share, tests = _shares(dataset, settings.protocol.but(clients=clients), settings.seed)[
-            index
-        ]
+        protocol, reveal = settings.protocol.but(clients=clients), settings.method.reveal_labels
+        return _partitions(dataset, protocol, settings.seed, reveal)[index]
+
+
+@lru_cache(maxsize=1)
+def _partitions(
+    dataset: Dataset, protocol: Protocol, seed: int, reveal: bool
+) -> list[tuple[Site, Oracle | None]]:
+    shares = _shares(dataset, protocol, seed)
+    return [_partition(dataset, index, *own, reveal) for index, own in enumerate(shares)]
+
+
+def _partition(
+    dataset: Dataset, index: int, share: Share, tests: Integers, reveal: bool
+) -> tuple[Site, Oracle | None]:
     own = dataset.train[np.concatenate([share.labelled, share.unlabelled])]
-    known = len(own) if settings.method.reveal_labels else len(share.labelled)
+    known = len(own) if reveal else len(share.labelled)
     shown = own.labels.copy()
     shown[known:] = UNLABELLED
 
@@ -56,7 +68,6 @@ def _named_site(settings: Settings, index: int, clients: int) -> Site:
     return Site.of(name, with_validation(data) if settings.search else data)
 
 
-@lru_cache(maxsize=1)
 def _shares(dataset: Dataset, protocol: Protocol, seed: int) -> list[tuple[Share, Integers]]:
     """Each client's training images, and test images in the same mix of classes."""
     shares = partition_groups(dataset.train, protocol, seed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -48,8 +49,18 @@ class Reserved(NamedTuple):
     repeats: int  # Left out of `scored`, as another site trains on their copies.
 
 
+_reserved: WeakKeyDictionary[Dataset, dict[float, Reserved]] = WeakKeyDictionary()
+
+
 def reserve(data: Dataset, share: float) -> Reserved:
     """The two share no patient, so that the final score owes nothing to a decision."""
+    known = _reserved.setdefault(data, {})  # Every round asks again.
+    if share not in known:
+        known[share] = _reserve(data, share)
+    return known[share]
+
+
+def _reserve(data: Dataset, share: float) -> Reserved:
     first, repeats = held_out(data.train, share)
     if data.test is not None:
         return Reserved(first[:0], first, 0)

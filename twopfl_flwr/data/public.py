@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twopfl_flwr.config.schema import DatasetSettings
 from twopfl_flwr.data.cache import cache_folder
@@ -19,6 +20,11 @@ from twopfl_flwr.storage import explained
 
 log = logging.getLogger(__name__)
 _DIGITS = tuple("0123456789")
+_CLOTHES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+)
+_IDX_BYTES = 0x800  # An IDX file of bytes starts with this plus its number of dimensions.
 _DOWNLOAD_ERRORS = (OSError, RuntimeError, http.client.HTTPException)
 
 
@@ -32,15 +38,44 @@ def _digits(settings: DatasetSettings) -> Dataset:
 
 
 def _mnist(settings: DatasetSettings) -> Dataset:
+    if dataset := _already_unpacked(settings.path / "MNIST/raw", _DIGITS):
+        return dataset
     from torchvision.datasets import MNIST
 
     return replace(_idx_files(MNIST, settings.path), classes=_DIGITS)
 
 
 def _fashion_mnist(settings: DatasetSettings) -> Dataset:
+    if dataset := _already_unpacked(settings.path / "FashionMNIST/raw", _CLOTHES):
+        return dataset
     from torchvision.datasets import FashionMNIST
 
     return _idx_files(FashionMNIST, settings.path)
+
+
+def _already_unpacked(raw: Path, classes: tuple[str, ...]) -> Dataset | None:
+    """None unless the files are there and sound. Importing torchvision takes seconds."""
+
+    def read(name: str, dimensions: int) -> NDArray[np.uint8]:
+        content, start = (
+            np.fromfile(raw / f"{name}-idx{dimensions}-ubyte", "u1"),
+            4 + 4 * dimensions,
+        )
+        magic, *shape = content[:start].view(">u4")
+        if magic != _IDX_BYTES + dimensions:
+            raise ValueError
+        return content[start:].reshape(shape)
+
+    parts = []
+    for split in ("train", "t10k"):
+        try:
+            pixels, labels = read(f"{split}-images", 3), read(f"{split}-labels", 1)
+            if len(pixels) != len(labels) or labels.max() >= len(classes):
+                return None
+        except (OSError, ValueError):
+            return None
+        parts.append(Labelled(Images.of(pixels), labels.astype(np.int64)))
+    return Dataset(classes, parts[0], None, parts[1])
 
 
 def _emnist(settings: DatasetSettings) -> Dataset:

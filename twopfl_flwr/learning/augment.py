@@ -74,7 +74,7 @@ def mix_up(
 
 
 def upload(values: NDArray[np.generic], device: torch.device) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32)).to(device)
+    return torch.from_numpy(values.astype(np.float32)).to(device, non_blocking=True)
 
 
 def other_scanner(pixels: Pixels, kind: int, seed: int) -> Pixels:

@@ -23,7 +23,6 @@ def batches(
     """`prepare` is given about `at_once` images, to share the cost of each call into PyTorch."""
     block = size * max(1, at_once // size)
     for start in range(0, len(order), block):
-        picks = order[start : start + block]
-        tensors = prepare(picks)
-        for first in range(0, len(picks), size):
-            yield {name: tensor[first : first + size] for name, tensor in tensors.items()}
+        tensors = prepare(order[start : start + block])
+        for parts in zip(*(tensor.split(size) for tensor in tensors.values()), strict=True):
+            yield dict(zip(tensors, parts, strict=True))

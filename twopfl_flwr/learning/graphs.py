@@ -1,4 +1,4 @@
-"""Captures a training step as a CUDA graph, and compares its replay with eager execution."""
+"""Captures training and inference as CUDA graphs, and compares replays with eager execution."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,6 +22,29 @@ def record(graph: torch.cuda.CUDAGraph, step: Callable[[], None]) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class RowByRow:
+    """A graph of a function whose outputs have a row for each row of its input, and of no other."""
+
+    def __init__(self, function: Callable[[Tensor], Sequence[Tensor]], example: Tensor) -> None:
+        def step() -> None:
+            self._outputs = function(example)
+
+        self._input, self._graph = example, torch.cuda.CUDAGraph()
+        self.recorded = record(self._graph, step)
+
+    def __call__(self, rows: Tensor) -> list[Tensor]:
+        """For any number of rows."""
+        size = len(self._input)
+        # In whole batches. The last one's spare rows are those of the batch before.
+        parts = rows.split(size)
+        outputs = [one.new_empty(len(parts), *one.shape) for one in self._outputs]
+        for part, *kept in zip(parts, *outputs, strict=True):
+            self._input[: len(part)] = part
+            self._graph.replay()
+            torch._foreach_copy_(kept, list(self._outputs))
+        return [one.flatten(0, 1)[: len(rows)] for one in outputs]
 
 
 def _run_without_syncing(step: Callable[[], None]) -> None:

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from twopfl_flwr.data.images import Images
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import inference_batch
+from twopfl_flwr.learning.graphs import RowByRow
 from twopfl_flwr.learning.models import Classifier, ModelSpec
 from twopfl_flwr.learning.randomness import draws, seeded
 from twopfl_flwr.learning.state import Bindings, Snapshot
@@ -22,6 +24,8 @@ from twopfl_flwr.seeding import generator
 from twopfl_flwr.storage import checksum
 
 _ALIGNMENT = 4
+_GRAPH_BATCH = 512
+_GPU_BATCHES = (64, 512, 4096)
 Weights = NDArray[np.float32]
 
 
@@ -79,6 +83,7 @@ class Network:
         self._bindings = Bindings(self.model) if self.custom else None
         self._as_built = Snapshot(self.model, self._tensors) if self.custom else None
         self._infers_at_random = self.custom and self.draws(training=False)
+        self._graphs: dict[bool, RowByRow] = {}  # Of inference, by whether autocast is on.
         self.frozen_as_built = np.empty(0, np.float32)
         if self._frozen:
             self.frozen_as_built = self.masks.split(self.weights())[1]
@@ -193,26 +198,49 @@ class Network:
         return inference_batch(self.device, next(sizes, plain))
 
     @torch.no_grad()
+    def capture_inference(self) -> None:
+        """In the current precision. cuDNN would plan afresh for each thread and size of batch."""
+        count = min(_GRAPH_BATCH, self.inference_batch)
+        images = self.flat.new_zeros(count, *self.spec.input_shape).permute(0, 3, 1, 2)
+        self._graphs[self._autocasts] = RowByRow(self.model.eval().logits_and_features, images)
+
+    @property
+    def _autocasts(self) -> bool:
+        return torch.is_autocast_enabled(self.device.type)
+
+    @torch.no_grad()
     def infer(self, images: Images | Tensor) -> tuple[Tensor, Tensor]:
         """Logits and features, on the device."""
         self.model.eval()
         step = self.inference_batch
         before = Snapshot(self.model) if self.custom else None
+        graph = self._graphs.get(self._autocasts)
         outputs: list[Tensor] = []
         for start in range(0, len(images), step):
             stop_if_cancelled()
             batch = images[start : start + step]
             batch = batch if isinstance(batch, Tensor) else to_tensor(batch, self.device)
             with seeded(start) if self._infers_at_random else nullcontext():
-                parts = self.model.logits_and_features(batch)
+                parts = (
+                    graph(batch)
+                    if graph and graph.recorded
+                    else self.model.logits_and_features(self._padded(batch, step))
+                )
             # Parts kept for later would lie among freed activations, and fragment the heap.
             outputs = outputs or [self.flat.new_empty(len(images), p.shape[1]) for p in parts]
             for output, part in zip(outputs, parts, strict=True):
-                output[start : start + step] = part
+                output[start : start + step] = part[: len(batch)]
             if before:
                 before.restore()  # A custom model may update its state even here.
         logits, features = outputs
         return logits, features
+
+    def _padded(self, batch: Tensor, most: int) -> Tensor:
+        """To one of a few sizes on a GPU, as cuDNN takes longer to plan for a size than to run."""
+        size = min(next((size for size in _GPU_BATCHES if size >= len(batch)), len(batch)), most)
+        if not batch.is_cuda or self.custom or self.spec.features or size == len(batch):
+            return batch
+        return F.pad(batch.permute(0, 2, 3, 1), (0,) * 7 + (size - len(batch),)).permute(0, 3, 1, 2)
 
 
 def initial_weights(spec: ModelSpec, seed: int) -> Weights:
@@ -232,7 +260,7 @@ def fingerprint(weights: Weights) -> int | None:
 
 def to_tensor(images: Images, device: torch.device) -> Tensor:
     """Channels last in memory. Pixels come out from 0 to 1, and features as they are."""
-    values = torch.from_numpy(images.pixels()).to(device).permute(0, 3, 1, 2)
+    values = torch.from_numpy(images.pixels()).to(device, non_blocking=True).permute(0, 3, 1, 2)
     return values.float() if values.is_floating_point() else values / 255
 
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from queue import SimpleQueue
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 
 from twopfl_flwr.config.schema import Optimiser
 from twopfl_flwr.data.images import Images
+from twopfl_flwr.learning import turns
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.trainer import Trainer
@@ -55,12 +56,13 @@ class TrainerPool:
         self._thread = threading.local()
 
     @contextmanager
-    def lend(self) -> Iterator[Trainer]:
+    def lend(self, in_turn: bool = False) -> Iterator[Trainer]:
+        """On a GPU, borrowers `in_turn` run one at a time, so must not wait for each other."""
         if not hasattr(self._thread, "queue"):
             self._thread.queue = next(self._queues)
         trainer, stream = self._thread.queue.get()
         try:
-            with _on(stream):
+            with turns.turn() if stream and in_turn else nullcontext(), _on(stream):
                 yield trainer
         finally:
             self._thread.queue.put((trainer, stream))

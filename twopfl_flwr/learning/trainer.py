@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from twopfl_flwr.config.schema import Optimiser
-from twopfl_flwr.learning import graphs
+from twopfl_flwr.learning import graphs, turns
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
 from twopfl_flwr.learning.devices import has_bfloat16
 from twopfl_flwr.learning.models import ModelSpec
@@ -59,17 +59,29 @@ class Trainer:
         """Take a step per batch, from zero momentum."""
         self._optimiser.reset()
         self._seed, model = seed, self.network.model.train()
-        for batch, rate in zip(batches, rates, strict=True):
+        fixed = [self._rate, *self._batch.values()]
+        for batch, rate in zip(batches, self._rate.new_tensor(list(rates)), strict=True):
             stop_if_cancelled()
             if not model.training:  # Making the batch may have used it for inference.
                 model.train()
-            self._rate.fill_(rate)
-            if loss is cross_entropy and len(batch["images"]) == len(self._batch["images"]):
-                for name, fixed in self._batch.items():
-                    fixed.copy_(batch[name])
+            if loss is cross_entropy and (whole := self._whole(batch)):
+                # One call, as threads that feed a GPU spend their time passing the GIL around.
+                torch._foreach_copy_(fixed, [rate, *(whole[name] for name in self._batch)])
                 self._run()
             else:
+                self._rate.copy_(rate)
                 self._step(loss, batch)
+        if self._rate.is_cuda:
+            with turns.aside():
+                torch.cuda.current_stream(self._rate.device).synchronize()
+
+    def _whole(self, batch: Batch) -> Batch | None:
+        """At the size of the fixed tensors. Repeating a batch leaves its gradient as it is."""
+        times, rest = divmod(self._batch["images"].shape[0], batch["images"].shape[0])
+        if rest or (times > 1 and not self.captured):
+            return None
+        repeated = ("images", "targets") if times > 1 else ()
+        return batch | {name: torch.cat([batch[name]] * times) for name in repeated}
 
     @cached_property
     def teacher(self) -> Network:
@@ -120,6 +132,11 @@ class Trainer:
         if not self.replay_error <= graphs.TOLERANCE:
             log.warning("This model's CUDA graph differs from its step, so it trains more slowly")
             self._run = self._step
+        elif not self.network.spec.model.backbone:  # Its kernels take longer than their launches.
+            self.network.capture_inference()
+            if self._bfloat16:
+                with self.precision():
+                    self.network.capture_inference()
         return self.captured
 
     def trial(self, seed: int) -> list[Tensor]:
