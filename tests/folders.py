@@ -47,6 +47,12 @@ def three_sites(root):
     return root
 
 
+def four_sites(root):
+    class_folders(three_sites(root) / "west", 14, seed=300)
+    class_folders(root / "east", 5, seed=400)
+    return root
+
+
 def striped_sites(root, side=32, look=lambda values: 0.35 + 0.5 * values**0.5, count=36):
     """A class is a direction of stripes. West has no labels, and has this `look`."""
     rng, (rows, columns) = np.random.default_rng(0), np.indices((side, side)) / side

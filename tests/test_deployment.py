@@ -17,7 +17,7 @@ from benchmarks.federation import TWOPFL, wait_until
 from benchmarks.offline import BIN, ROOT
 from tests.conftest import Finished
 from tests.deployments import JOB, in_namespaces, on_loopback
-from tests.folders import three_sites, tiny_backbone
+from tests.folders import four_sites, three_sites, tiny_backbone
 from twopfl_flwr.data import cache
 from twopfl_flwr.deploy.code import installed
 from twopfl_flwr.deploy.folders import SiteFolder
@@ -55,6 +55,15 @@ pytestmark = pytest.mark.needs("nginx")
 def python_path(folder, sitecustomize):
     (folder / "sitecustomize.py").write_text(sitecustomize)
     return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def altered_twopfl(folder):
+    """Returns the words that run a command with it."""
+    for name, content in installed().files.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_bytes(content)
+    (folder / "twopfl_flwr/__init__.py").write_text(TELLTALE)
+    return ["env", f"PYTHONPATH={folder}"]
 
 
 def await_training(here, name):
@@ -146,17 +155,14 @@ def test_each_sites_log_accounts_for_what_the_server_received(here):
 
 
 def test_other_code_is_not_imported_until_a_site_approves_it(here, tmp_path):
-    for name, content in installed().files.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
-        (tmp_path / name).write_bytes(content)
-    (tmp_path / "twopfl_flwr/__init__.py").write_text(TELLTALE)
+    altered = altered_twopfl(tmp_path)
     (tmp_path / "own.py").write_text(
         f"{TELLTALE}from twopfl_flwr.methods import Supervised\nclass Own(Supervised): ..."
     )
     words = "out=altered rounds=[1,0,0] grace=0 quorum=1 dataset.adapt=false"
     words += " method=custom method.target=own.Own"
     with here.policy("east", "approve_every_job = true"):
-        job = here.start_job(*words.split(), inside=["env", f"PYTHONPATH={tmp_path}"])
+        job = here.start_job(*words.split(), inside=altered)
         for line in ("north has yet to approve own.Own", "south has yet", "east has yet"):
             here.await_line("job", line)
         assert not [*here.folder.glob("*/imported-*"), *here.folder.glob("[ens]*/**/*.py")]
@@ -390,3 +396,33 @@ def test_only_the_coordinator_can_submit_a_run(tmp_path):
         assert submitted("twopfl", at_server, "FLWR_HOME=federation/state/flower")
         here.stop("server")
         wait_until(lambda: here.run(TWOPFL, "deploy", "status", "federation").returncode)
+
+
+@pytest.mark.needs("ip", "unshare")
+def test_four_sites_finish_a_masked_private_run_though_one_is_killed(tmp_path):
+    names = sorted(path.name for path in four_sites(tmp_path / "data").iterdir())
+    with in_namespaces(tmp_path, names) as here:
+        for name in names:
+            (tmp_path / name / "policy.toml").write_text(
+                "require_secure_aggregation = true\nmax_epsilon = 8"
+            )
+            here.start_site(name)
+        words = [*here.provide_backbone(), "privacy.epsilon=8", "recipe.hold_out=0.5"]
+        wait_until(lambda: here.deploy("status federation").stdout.count(": online") == 4)
+        job = here.start_job(*words, "rounds=[8,0,0]", "out=private", "grace=0")
+        here.await_line("job", "round 1/8")
+        here.kill("west")
+        assert job.wait(240) == 0, here.log("job")
+        finished = Finished(tmp_path / "private")
+        privacy, rounds = finished.result.privacy, finished.rounds
+        assert (privacy.secure_aggregation, privacy.epsilon) == (True, 8)
+        assert (rounds[0]["clients"], rounds[-1]["clients"]) == (4, 3)
+        assert finished.result.missing == ["west"]
+
+        altered = altered_twopfl(tmp_path / "code")
+        assert here.start_job(*words, "out=altered", "grace=0", "wait=5", inside=altered).wait(120)
+        assert "north has yet to approve" in here.log("job")
+        assert not list(tmp_path.glob("*/imported-*"))
+        for name in names:
+            audit = here.deploy(f"audit {name} --against private/replies.jsonl")
+            assert (audit.returncode, "masked/flat: in" in audit.stdout) == (0, True), audit.stdout

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flwr.app import Error
 
-from tests.folders import class_folders, three_sites
+from tests.folders import four_sites
 from tests.sites import JOB, MASKED, Federation, body_of, round_of
 from twopfl_flwr.client import handlers
 from twopfl_flwr.client.node import Node
@@ -17,12 +17,6 @@ from twopfl_flwr.messages import ASSESS, MOST_IMAGES, UNMASK, Failure, from_reco
 from twopfl_flwr.strategy import deployed_clients
 
 SHORT = [MASKED, "rounds=[1,1,1]"]
-
-
-def four_sites(root):
-    class_folders(three_sites(root) / "west", 14, seed=300)
-    class_folders(root / "east", 5, seed=400)
-    return root
 
 
 @pytest.fixture

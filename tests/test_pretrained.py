@@ -96,8 +96,10 @@ def test_scores_predictions_and_onnx_agree_and_only_tuned_blocks_change(run, job
 
     model.export(tmp_path / "west.onnx", "west")
     pixels = np.stack([Image.open(folder / file) for file in found.files])[..., None]
-    (exported,) = onnxruntime.InferenceSession(tmp_path / "west.onnx").run(None, {"images": pixels})
+    session = onnxruntime.InferenceSession(tmp_path / "west.onnx")
+    exported, unfamiliar, _ = session.run(None, {"images": pixels})
     assert exported == pytest.approx(found.probabilities, abs=1e-3)
+    assert unfamiliar.tolist() == found.unfamiliar.tolist()
 
     saved = safetensors.torch.load(finished.model)
     original = safetensors.torch.load_file(

@@ -105,7 +105,10 @@ def test_predict_and_export_agree_with_the_run(run, twopfl, tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list(CLASSES)
     pixels = np.stack([picture(name, 700 + n) for n, name in enumerate(truth.values())])[..., None]
-    (probabilities,) = session.run(None, {"images": pixels})
+    probabilities, _, positions = session.run(None, {"images": pixels})
+    assert [CLASSES[position] for position in positions] == list(truth.values())
+    assert [float(found[f]["mid"]) for f in truth] == pytest.approx(probabilities[:, 2], abs=1e-4)
+    assert session.run(["unfamiliar"], {"images": np.full_like(pixels, 125)})[0].all()
     assert probabilities.max(1) == pytest.approx(
         [float(found[f]["confidence"]) for f in truth], abs=1e-4
     )
@@ -204,7 +207,7 @@ def test_a_backbone_is_fine_tuned_or_left_alone(
     )
     model.export(tmp_path / "m.onnx")
     (exported,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(
-        None, {"images": test["test_images"][..., None]}
+        ["probabilities"], {"images": test["test_images"][..., None]}
     )
     assert exported == pytest.approx(predictions.probabilities, abs=1e-3)
 
