@@ -19,7 +19,7 @@ lint: $(READY)
 install: $(READY)
 
 # The tested releases. `make TORCH=` takes whichever pip picks.
-TORCH ?= torch==2.14.1 torchvision==0.29.1
+TORCH ?= torch==2.16.0 torchvision==0.29.2
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

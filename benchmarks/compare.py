@@ -16,7 +16,6 @@ from benchmarks.offline import ROOT
 PEERS = ROOT / "benchmarks" / "peers"
 LIBRARIES = ROOT / "benchmarks" / ".peers"
 # Installed without dependencies, so that every system runs on the same PyTorch and NumPy.
-# BlazeFL declares Python 3.12, but runs on 3.11.
 PACKAGES = [
     "pfl==0.6.0",
     "blazefl==2.0.3",

@@ -50,7 +50,6 @@ SIGNATURES = {
 }
 # Attributes, or the fields of a dataclass or a protobuf message.
 MEMBERS = {
-    "common.constant:ErrorCode": "UNKNOWN CLIENT_APP_CRASHED",
     "common.constant:Status": "FINISHED",
     "common.constant:SubStatus": "COMPLETED",
     "proto.control_pb2:ListNodesResponse": "nodes_info",
@@ -146,7 +145,7 @@ def test_importing_the_module_does_not_import_flower():
 def test_every_lazy_import_resolves():
     for module, name in flower_imports(MODULE.read_bytes()):
         resolve_name(f"{module}.{name}")
-    assert internals.ErrorCode is resolve_name("flwr.common.constant:ErrorCode")
+    assert internals.Run is resolve_name("flwr.supercore.run:Run")
     assert not hasattr(internals, "Missing")
 
 

@@ -1,5 +1,6 @@
 """How long the server waits for sites, and when it does not wait at all."""
 
+import threading
 from contextlib import closing
 
 import pytest
@@ -9,7 +10,7 @@ from flwr.clientapp import ClientApp
 from tests.sites import Federation
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.strategy.transport import send_and_receive
+from twopfl_flwr.strategy.transport import OFFLINE, send_and_receive
 
 
 def test_a_message_and_its_reply_outlive_a_timeout_of_days():
@@ -19,6 +20,17 @@ def test_a_message_and_its_reply_outlive_a_timeout_of_days():
         message = Message(RecordDict(), grid.get_node_ids()[0], "query")
         (reply,) = send_and_receive(grid, [message], week, lambda nodes, seconds: None)
     assert min(message.metadata.ttl, reply.metadata.ttl) > week
+
+
+def test_a_node_that_has_gone_offline_is_not_waited_for():
+    app, released = ClientApp(), threading.Event()
+    app.query()(lambda message, _: released.wait(60) and Message(RecordDict(), reply_to=message))
+    with closing(LocalGrid(app, 1, workers=1)) as grid:
+        message = Message(RecordDict(), grid.get_node_ids()[0], "query")
+        grid.get_node_ids = list
+        (reply,) = send_and_receive(grid, [message], 3600, lambda nodes, seconds: None)
+        released.set()
+    assert reply.error.code == OFFLINE
 
 
 def test_a_quorum_above_the_number_of_sites_is_refused_without_waiting(tmp_path):

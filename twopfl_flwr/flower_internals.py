@@ -24,17 +24,15 @@ if TYPE_CHECKING:
         EllipticCurvePublicKey,
     )
     from flwr.app import Context, Message
-    from flwr.common.constant import ErrorCode as ErrorCode
     from flwr.supercore.run import Run as Run
     from starlette.middleware import Middleware
     from starlette.types import ASGIApp
 else:
-    _LAZY_EXPORTS = {"ErrorCode": "flwr.common.constant", "Run": "flwr.supercore.run"}
 
     def __getattr__(name: str) -> object:
-        if name not in _LAZY_EXPORTS:
+        if name != "Run":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_LAZY_EXPORTS[name]), name)
+        return import_module("flwr.supercore.run").Run
 
 
 # Log and error text.
@@ -171,7 +169,7 @@ class _Bearer(NamedTuple):
 
 
 class ControlClient:
-    """Its calls raise httpx's errors. Without a `certificate`, it does not use TLS."""
+    """Its calls raise httpx's or Flower's errors. Without a `certificate`, it does not use TLS."""
 
     def __init__(self, address: str, certificate: bytes | None, secret: bytes) -> None:
         from flwr.supercore.control import ControlHttpClient
@@ -253,10 +251,10 @@ class ControlClient:
         return [run for run in runs if runs[run].status.status != Status.FINISHED]
 
     def stop(self, run: int) -> None:
-        import httpx
         from flwr.proto.control_pb2 import StopRunRequest
+        from flwr.supercore.error import FlowerError
 
-        with suppress(httpx.HTTPStatusError):  # It has just ended by itself.
+        with suppress(FlowerError):  # It has just ended by itself.
             self._client.StopRun(StopRunRequest(run_id=run))
 
 

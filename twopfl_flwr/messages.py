@@ -55,6 +55,7 @@ class Failure(IntEnum):
     METHOD = 104
     DIVERGED = 105  # It has withheld its own update, as not valid.
     MASKING = 106  # It cannot take this step of secure aggregation.
+    KILLED = 107  # Its worker was, most likely for lack of memory.
     CHANGED = 110  # Its data is no longer what the run began with.
 
 
@@ -76,7 +77,7 @@ def from_record(record: ArrayRecord) -> NDArray[Any]:
 
 
 def _decoded(array: Array) -> NDArray[Any]:
-    # NumPy parses a header with `ast`, which Python 3.11 can fail at in two threads at once.
+    # NumPy parses a header with `ast`, which early Python 3.12 can fail at in two threads at once.
     with _decoding:
         return array.numpy()
 

@@ -37,7 +37,7 @@ class Curve(Frozen):
 def table(curves: tuple[Curve, ...]) -> NDArray[np.uint8]:
     """For each channel, what each level becomes."""
     levels = np.linspace(0, 1, LEVELS)
-    return np.rint([curve(levels) * (LEVELS - 1) for curve in curves]).astype(np.uint8)
+    return np.asarray(np.rint([curve(levels) * (LEVELS - 1) for curve in curves]), np.uint8)
 
 
 def distributions(images: Images) -> Iterator[Floats]:

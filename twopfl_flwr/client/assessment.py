@@ -43,9 +43,9 @@ def perform(
     scored = Scored.of(network, parts, request.decision, site.data.classes)
     values |= {"hits": scored.hits(), "correct": scored.moments()}
     if "confusion" in asked:
-        values |= scored.details()
+        details = scored.details()
         # Rounded, as a bin may hold a single image.
-        values["confidence_percent"] = np.rint(values["confidence_percent"])
+        values |= details | {"confidence_percent": np.rint(details["confidence_percent"])}
     if baseline is not None:
         others = {"labels_only": baseline, "alone": train_alone(settings, site, trainer)}
         for name, weights in others.items():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,7 +55,6 @@ from twopfl_flwr.statistics import Statistics
 
 log = logging.getLogger(__name__)
 _lock = threading.Lock()
-Q = TypeVar("Q", bound=Question)
 Measured = tuple[Mapping[str, ArrayLike], Weights | None]
 
 
@@ -119,7 +118,7 @@ def assess(content: RecordDict, node: Node) -> RecordDict:
     return _answer(Assessment.unpack(content), content, node, _assess)
 
 
-def _answer(
+def _answer[Q: Question](
     question: Q,
     content: RecordDict,
     node: Node,

@@ -20,7 +20,6 @@ from twopfl_flwr.deploy.gate import ClientTask, Gate
 from twopfl_flwr.deploy.link import JobEnded, Link, NotLetIn
 from twopfl_flwr.deploy.worker import Worker
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.flower_internals import ErrorCode
 from twopfl_flwr.messages import Failure
 from twopfl_flwr.privacy.policy import Refusal
 
@@ -124,6 +123,6 @@ def _crash(worker: Worker) -> Error:
             "This site's worker was killed, most likely for lack of memory. Free some, raise the "
             "container's limit, or ask the coordinator to lower recipe.batch_size."
         )
-        return Error(ErrorCode.CLIENT_APP_CRASHED)
+        return Error(Failure.KILLED)
     log.error("This site's worker crashed, with exit code %s.", worker.exit_code)
     return Error(Failure.UNEXPECTED)

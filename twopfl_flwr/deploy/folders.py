@@ -5,7 +5,7 @@ import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
@@ -20,7 +20,6 @@ from twopfl_flwr.storage import append, explained, write_whole
 FOLDER_VARIABLE = "TWOPFL_DEPLOYMENT"
 DEFAULT_PORT = 8443
 OWNER_ONLY = 0o600
-T = TypeVar("T", bound=Frozen)
 
 
 class Address(Frozen):
@@ -359,7 +358,7 @@ class ServerFolder(_Folder):
         write_whole(self.state / "nodes.json", json.dumps(names).encode())
 
 
-def _parsed(kind: type[T], path: Path) -> T:
+def _parsed[T: Frozen](kind: type[T], path: Path) -> T:
     try:
         return kind.model_validate_json(path.read_bytes())
     except (OSError, ValidationError) as error:

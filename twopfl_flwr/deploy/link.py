@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import httpx
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 RETRY_SECONDS = 2
 _UNAVAILABLE = (502, 503, 504)
-T = TypeVar("T")
 
 
 class NotLetIn(Exception):
@@ -85,7 +84,7 @@ class Link(FleetClient):
                 if not self._closed.is_set():
                     self.heartbeat()
 
-    def _patiently(self, call: Callable[[], T]) -> T:
+    def _patiently[T](self, call: Callable[[], T]) -> T:
         while True:
             try:
                 answer, self._is_waiting = call(), False

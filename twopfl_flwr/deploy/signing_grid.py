@@ -1,13 +1,11 @@
 """The coordinator's Grid: it signs each message, and logs each reply in the run's folder."""
 
 import logging
-import math
 import os
-import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from flwr.app import Message, RecordDict
+from flwr.app import DEFAULT_TTL, Message, RecordDict
 from flwr.serverapp import Grid
 
 from twopfl_flwr.config.compose import compose
@@ -20,9 +18,9 @@ from twopfl_flwr.layout import REPLIES
 from twopfl_flwr.privacy.audit import AuditLog, describe_reply
 from twopfl_flwr.privacy.policy import Refusal
 from twopfl_flwr.run.folder import with_absolute_paths
+from twopfl_flwr.strategy.transport import send_and_receive
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.1
 
 
 def signed(grid: Grid, *words: str) -> Grid:
@@ -70,12 +68,16 @@ class SigningGrid(Grid):
             jobs.sign(message, self._job, self._key)
         return self._grid.push_messages(batch)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
-        replies = list(self._grid.pull_messages(message_ids))
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> list[Message]:
+        replies = list(self._grid.pull_messages(reply_to_message_ids, message_ids=message_ids))
         if replies:
             self._names |= self._folder.nodes()
         for reply in replies:
-            # Flower answers for a dead node under its own id. No site has sent that.
             if site := self._names.get(reply.metadata.src_node_id):
                 self._log.add("reply", run=self.run.run_id, site=site, **describe_reply(reply))
                 if reply.has_error() and (refusal := Refusal.of(reply.error.code)):
@@ -85,13 +87,8 @@ class SigningGrid(Grid):
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> list[Message]:
-        awaited, replies = set(filter(None, self.push_messages(messages))), list[Message]()
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        while awaited and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-            replies += self.pull_messages(awaited)
-            awaited -= {reply.metadata.reply_to_message_id for reply in replies}
-        return replies
+        seconds = DEFAULT_TTL if timeout is None else timeout
+        return list(send_and_receive(self, list(messages), seconds, lambda *_: None))
 
     def _say_what_waits(self, site: str, refusal: Refusal) -> None:
         every_job = refusal.rule == "approve_every_job"

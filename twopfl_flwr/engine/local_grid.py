@@ -115,9 +115,17 @@ class LocalGrid(Grid):
                 raise Cancelled
         return self._answer(message)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+    def pull_messages(
+        self,
+        reply_to_message_ids: Iterable[str] | None = None,
+        *,
+        message_ids: Iterable[str] | None = None,
+    ) -> list[Message]:
         """Blocks briefly for the first reply, so that callers need not sleep between polls."""
-        return self._collect(list(message_ids), _PULL_SECONDS, FIRST_COMPLETED)
+        ids = message_ids if reply_to_message_ids is None else reply_to_message_ids
+        return self._collect(
+            list(self._pending if ids is None else ids), _PULL_SECONDS, FIRST_COMPLETED
+        )
 
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,6 @@ from twopfl_flwr.config.schema import Model
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.learning.randomness import seeded
 from twopfl_flwr.learning.state import Snapshot
-
-T = TypeVar("T")
 
 
 def build(settings: Model, shape: tuple[int, int, int], classes: int) -> nn.Module:
@@ -64,7 +62,7 @@ def logits_in(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) and output else output
 
 
-def find_class(target: str, base: type[T]) -> type[T]:
+def find_class[T](target: str, base: type[T]) -> type[T]:
     module, _, name = target.rpartition(".")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import groupby, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib
 from matplotlib.artist import Artist
@@ -27,7 +27,6 @@ COLOURS = (
 MARKERS = "osD^vPX<>*h"
 MAX_SETTINGS = 6  # In one figure.
 WIDTH = 9
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,9 @@ def panels(count: int, height: float, columns: int = 1) -> tuple[Figure, list[Ax
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
 
 
-def panel_for_each(settings: Mapping[str, T], height: float) -> tuple[Figure, list[tuple[Axes, T]]]:
+def panel_for_each[T](
+    settings: Mapping[str, T], height: float
+) -> tuple[Figure, list[tuple[Axes, T]]]:
     """A titled panel for each of the first few settings."""
     shown = list(settings)[:MAX_SETTINGS]
     figure, grid = panels(len(shown), height, columns=2)

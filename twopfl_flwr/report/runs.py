@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from twopfl_flwr.config import saved
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.layout import CONFIG, RESULT, ROUNDS
 from twopfl_flwr.outcomes import RoundResult, RunResult, read_result
-
-Key = TypeVar("Key")
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,7 @@ class Run:
         return repr(sorted(self.without(*prefixes).items()))
 
 
-def gather(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def gather[Item, Key](items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     found: dict[Key, list[Item]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)

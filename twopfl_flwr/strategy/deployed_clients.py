@@ -15,11 +15,10 @@ from flwr.serverapp import Grid
 
 from twopfl_flwr.config.schema import ClientType, Settings
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.flower_internals import ErrorCode
 from twopfl_flwr.messages import Failure, OtherClasses, Profile
 from twopfl_flwr.privacy.policy import Refusal
 from twopfl_flwr.strategy.clients import ClientManager
-from twopfl_flwr.strategy.transport import TIMED_OUT, send
+from twopfl_flwr.strategy.transport import OFFLINE, TIMED_OUT, send
 
 log = logging.getLogger(__name__)
 Register = Callable[[], dict[int, str]]  # The names of the sites that may join, by node.
@@ -34,10 +33,11 @@ _REASONS: dict[int, str] = {
     Failure.METHOD: "it lacks the method's file, or the method is at fault; its own log says which",
     Failure.MASKING: "it could not take a step of secure aggregation; its own log says why",
     Failure.UNEXPECTED: "it failed; its own log says why",
-    ErrorCode.CLIENT_APP_CRASHED: (
+    Failure.KILLED: (
         "its worker was killed, most likely for lack of memory; "
         "lower recipe.batch_size, or have the site free some"
     ),
+    OFFLINE: "it went offline, or was revoked",
     TIMED_OUT: "it did not answer in time",
 }
 
@@ -201,7 +201,7 @@ class DeployedClientManager(ClientManager):
         now = self._refreshed = time.monotonic()
         online, self._names = set(self._grid.get_node_ids()), self._register()
         for node in self.present.keys() - online:
-            self._remove(node, "it went offline, or was revoked")
+            self._remove(node, _REASONS[OFFLINE])
         for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
             node, _ = self._asked.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():

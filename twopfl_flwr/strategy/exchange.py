@@ -195,7 +195,7 @@ class Exchange:
 
     def _in_order_sent(self, replies: Iterable[Message]) -> Iterator[tuple[int, Message]]:
         """So that the order of arrival changes nothing. One that never comes has timed out."""
-        # Flower answers for a dead node under its own id, so the message's id goes first.
+        # An error that stands in for a reply may have the server's id, so the message's goes first.
         nodes = {sent.message.metadata.message_id: node for node, sent in self._sent.items()}
         nodes.pop("", None)
         coming, early = iter(replies), dict[int, Message]()

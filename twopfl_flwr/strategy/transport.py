@@ -9,7 +9,8 @@ from flwr.serverapp import Grid
 from twopfl_flwr.errors import TwopflError
 
 POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.25
-TIMED_OUT, _UNSENT = 198, 199
+OFFLINE, TIMED_OUT, _UNSENT = 197, 198, 199
+_PATIENCE_SECONDS = 2  # Before asking whether a node is still there.
 # Replies are pulled this far ahead of the one that is due, which bounds those held in memory.
 _WINDOW = 32
 Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the seconds so far.
@@ -56,14 +57,21 @@ def _replies(
         while due not in arrived:
             awaited = [key for key in ids[position : position + _WINDOW] if key not in arrived]
             replies = list(grid.pull_messages(awaited))
-            # Matched by id, as Flower answers for a dead node under its own.
             arrived.update((reply.metadata.reply_to_message_id, reply) for reply in replies)
             if replies:
                 continue
             if (seconds := time.monotonic() - started) > timeout:
                 arrived[due] = Message(Error(TIMED_OUT), reply_to=sent[due])
+            elif seconds > _PATIENCE_SECONDS and (gone := _offline(grid, nodes, awaited)):
+                arrived |= {key: Message(Error(OFFLINE), reply_to=sent[key]) for key in gone}
             else:
                 waiting([nodes[key] for key in awaited], seconds)
                 # Less often as the wait grows, since each poll costs a real SuperLink some CPU.
                 time.sleep(min(POLL_SECONDS + seconds / 10, _LONGEST_POLL_SECONDS))
         yield arrived.pop(due)
+
+
+def _offline(grid: Grid, nodes: dict[str, int], awaited: list[str]) -> list[str]:
+    """The messages to nodes that have died. Flower would keep them until they expire."""
+    online = set(grid.get_node_ids())
+    return [key for key in awaited if nodes[key] not in online]

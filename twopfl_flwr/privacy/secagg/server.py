@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 from flwr.app import ConfigRecord, RecordDict
@@ -25,7 +24,6 @@ from twopfl_flwr.privacy.secagg.messages import (
 from twopfl_flwr.privacy.secagg.site import exposes
 from twopfl_flwr.statistics import Statistics
 
-Reply = TypeVar("Reply", bound=Body)
 # Sends messages of one type, by site. Yields what the sites answer, without those that fail.
 Ask = Callable[[str, Mapping[str, RecordDict]], Iterator[tuple[str, RecordDict]]]
 
@@ -135,7 +133,7 @@ class SecureSum:
     def _holders(self, name: str) -> list[str]:
         return masks.neighbourhood(list(self._ring), name)
 
-    def _collect(
+    def _collect[Reply: Body](
         self,
         kind: str,
         contents: Mapping[str, RecordDict],
