@@ -323,3 +323,18 @@ def test_labels_may_be_flat_floats_that_skip_numbers(npz):
     dataset = load(*npz(train_labels=train, test_labels=test, val_labels=None, val_images=None))
     assert (dataset.classes, dataset.val) == (("1", "5"), None)
     assert dataset.train.labels[:2].tolist() == dataset.test.labels[1:3].tolist() == [0, 1]
+
+
+def test_a_large_array_is_unpacked_once_and_mapped(npz, tmp_path, monkeypatch):
+    npz()
+    path, copy, copies = tmp_path / "data.npz", npz_reader.shutil.copyfileobj, []
+    expected = npz_reader.read_npz(path).train.images.pixels()
+    monkeypatch.setattr(npz_reader, "_MAPPED_FROM", 5000)
+    monkeypatch.setattr("shutil.copyfileobj", lambda *files: copies.append(copy(*files)))
+    for _ in range(2):
+        images = npz_reader.read_npz(path).train.images
+        assert np.array_equal(images.pixels(), expected)
+        assert isinstance(images._pixels.base.base, np.memmap)
+    assert len(copies) == 1
+    npz(train_images=255 - expected)
+    assert np.array_equal(npz_reader.read_npz(path).train.images.pixels(), 255 - expected)

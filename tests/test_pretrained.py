@@ -15,8 +15,9 @@ from twopfl_flwr.api import Model
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data import cache
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning import backbone_files, earlier_model, frozen
-from twopfl_flwr.learning.models import ModelSpec
+from twopfl_flwr.learning import backbone_files, earlier_model, frozen, onednn
+from twopfl_flwr.learning.devices import has_bfloat16
+from twopfl_flwr.learning.models import ModelSpec, frozen_backbone
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import AdamW
 from twopfl_flwr.run.recorder import Recorder
@@ -97,8 +98,9 @@ def test_scores_predictions_and_onnx_agree_and_only_tuned_blocks_change(run, job
     model.export(tmp_path / "west.onnx", "west")
     pixels = np.stack([Image.open(folder / file) for file in found.files])[..., None]
     session = onnxruntime.InferenceSession(tmp_path / "west.onnx")
-    exported, unfamiliar, _ = session.run(None, {"images": pixels})
-    assert exported == pytest.approx(found.probabilities, abs=1e-3)
+    exported, unfamiliar, labels = session.run(None, {"images": pixels})
+    assert exported == pytest.approx(found.probabilities, abs=0.03)  # Perhaps from bfloat16.
+    assert labels.tolist() == found.positions.tolist()
     assert unfamiliar.tolist() == found.unfamiliar.tolist()
 
     saved = safetensors.torch.load(finished.model)
@@ -110,6 +112,16 @@ def test_scores_predictions_and_onnx_agree_and_only_tuned_blocks_change(run, job
     assert changed == [False] * (6 - blocks) + [True] * blocks
     block = sum(t.nbytes for name, t in original.items() if name.startswith("blocks.0."))
     assert finished.rounds[0]["bytes"] < 4 * (blocks * block + 10_000)  # Two sites, both ways.
+
+
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_a_packed_backbone_gives_the_plain_features(bfloat16):
+    bfloat16 &= has_bfloat16(torch.device("cpu"))
+    plain = frozen_backbone(compose(tiny_backbone(cache.home())).model, (32, 32, 3), True).eval()
+    images = torch.rand(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        found, expected = onednn.packed(plain, bfloat16)(images), plain(images)
+    assert (found - expected).norm() / expected.norm() < (0.02 if bfloat16 else 1e-5)
 
 
 def test_new_files_cost_only_their_own_features(run, job, tmp_path, monkeypatch):

@@ -18,11 +18,14 @@ from twopfl_flwr.config.compose import compose
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.messages import (
+    ASSESS,
+    DELIVER,
     SURVEY,
     Delivery,
     Failure,
     OtherClasses,
     Profile,
+    from_record,
     to_record,
     weights_in,
 )
@@ -273,9 +276,13 @@ def test_a_site_whose_data_changes_is_not_scored_on_other_images(federation, cap
 def test_traffic_counts_every_transfer_of_weights(federation):
     job = federation.run("participation=0.1")
     answers = [r for r in federation.replies if r.metadata.message_type not in ("query", SURVEY)]
-    updates = [weights_in(r.content).nbytes for r in answers if "weights" in r.content]
+    updates = [from_record(r.content["weights"]).nbytes for r in answers if "weights" in r.content]
     total = sum(record["bytes"] for record in job.rounds) + job.result.closing_bytes
-    assert total == updates[0] * (len(answers) + len(updates))
+    closing = [r for r in answers if r.metadata.message_type in (ASSESS, DELIVER)]  # In float32.
+    assert total == updates[0] * (len(answers) + len(closing) + len(updates))
+    assert updates[0] == 2 * len(
+        weights_in(next(r for r in answers if "weights" in r.content).content)
+    )
     assert job.rounds[1]["bytes"] == 4 * updates[0]
 
 

@@ -83,7 +83,8 @@ def _decoded(array: Array) -> NDArray[Any]:
 
 
 def weights_in(content: RecordDict, name: str = "weights") -> Weights:
-    return from_record(content.array_records[name])
+    weights = from_record(content.array_records[name])
+    return weights.astype(np.float32) if weights.dtype == np.float16 else weights
 
 
 def check_weights(weights: NDArray[Any], variances: NDArray[np.bool_]) -> None:
@@ -99,7 +100,8 @@ def check_weights(weights: NDArray[Any], variances: NDArray[np.bool_]) -> None:
 
 def weight_bytes(content: RecordDict) -> int:
     records = (content.array_records.get(name) for name in ("weights", "frozen", "baseline"))
-    return sum(4 * record["flat"].shape[0] for record in records if record)
+    arrays = (record["flat"] for record in records if record)
+    return sum(np.dtype(array.dtype).itemsize * array.shape[0] for array in arrays)
 
 
 def pack_reference(reference: Reference) -> dict[str, ArrayRecord]:

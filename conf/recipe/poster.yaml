@@ -20,4 +20,5 @@ recipe:
   label_share: 0
   alternate_from: null
   hold_out: 0
+  send_float16: false
   labelling: {neighbours: 0, align: false}

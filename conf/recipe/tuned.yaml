@@ -19,4 +19,5 @@ recipe:
   label_share: 0.35
   alternate_from: 2000
   hold_out: 0.1
+  send_float16: true
   labelling: {neighbours: 10, align: null}  # null: true, except under model=pretrained.

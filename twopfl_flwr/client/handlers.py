@@ -32,7 +32,7 @@ from twopfl_flwr.errors import DataChanged, TwopflError, explained_memory_errors
 from twopfl_flwr.layout import MEMORY, SITES
 from twopfl_flwr.learning import backbone_files, devices
 from twopfl_flwr.learning.model_file import Usage
-from twopfl_flwr.learning.network import Network, fingerprint
+from twopfl_flwr.learning.network import Network, fingerprint, halved
 from twopfl_flwr.learning.pool import TrainerPool
 from twopfl_flwr.messages import (
     FAMILIARITY,
@@ -164,6 +164,8 @@ def _work(
             trained = _trained_weights(network, network.masks.split(weights)[1])
             if task.masked:  # The server cannot check them under a mask.
                 check_weights(trained, network.masks.variances[~network.masks.frozen])
+            if task.settings.sends_float16:
+                trained = halved(trained)
     memory.save(client.memory)
     if node.deployed:
         values.pop("seconds", None)  # They would tell of the site's hardware and load.

@@ -226,6 +226,7 @@ class Recipe(Frozen):
     alternate_from: Count | None
     hold_out: Annotated[float, Field(ge=0, le=0.5)]
     labelling: Labelling
+    send_float16: bool = Field(False, exclude_if=lambda halves: not halves)
     # The removed settings that a stored run began with.
     removed: dict[str, JsonValue] = Field({}, exclude_if=lambda removed: not removed)
 
@@ -373,6 +374,13 @@ class Settings(Frozen):
     def is_private(self) -> bool:
         """Whether it runs under differential privacy."""
         return self.privacy.epsilon is not None
+
+    @property
+    def sends_float16(self) -> bool:
+        """Rounding would lose a backbone's small steps, and spoil a custom model's counters."""
+        model = self.model
+        is_delicate = model.name in ("custom", "timm") or bool(model.tuned_blocks)
+        return self.recipe.send_float16 and not is_delicate
 
     @property
     def hides_counts(self) -> bool:

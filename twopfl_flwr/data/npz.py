@@ -1,13 +1,16 @@
 """Reads an .npz file in MedMNIST's layout."""
 
+import shutil
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
+from twopfl_flwr.data import cache
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled
 from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.errors import TwopflError
@@ -15,6 +18,7 @@ from twopfl_flwr.names import canonical
 
 _SPLITS = ("train", "val", "test")
 _UNREADABLE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+_MAPPED_FROM = 2**28  # Bytes.
 _LAYOUT = "train_images and train_labels, and may hold the same for val and test"
 
 
@@ -76,12 +80,32 @@ def _unpack(path: Path) -> dict[str, NDArray[Any]]:
                 "Use fewer or smaller images."
             )
         with np.load(path, allow_pickle=False) as file:
-            return {name.lower(): np.asarray(file[name]) for name in file if name.lower() in wanted}
+            return {n.lower(): _read(path, file, n) for n in file if n.lower() in wanted}
     except _UNREADABLE as error:
         raise TwopflError(
             f"Cannot read {path} ({error}). Copy it again, or save plain numeric arrays with "
             "numpy.savez."
         ) from error
+
+
+def _read(path: Path, file: NpzFile, name: str) -> NDArray[Any]:
+    """Large arrays of pixels are unpacked once, and mapped, so that processes share them."""
+    assert file.zip
+    entry = next(one for one in file.zip.infolist() if one.filename.removesuffix(".npy") == name)
+    if entry.file_size < _MAPPED_FROM:
+        return np.asarray(file[name])
+    with cache.cache_folder("npz", path.resolve(), name) as folder:
+        stamp = np.array(cache.stamp(path.stat()))
+        if (kept := cache.load(folder)) and kept[1]["stamp"] == stamp:
+            return kept[0]
+        with file.zip.open(entry) as source:
+            np.lib.format.read_magic(source)
+            shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(source)
+            if is_fortran or dtype != np.uint8:
+                return np.asarray(file[name])
+            with cache.new_pixel_file(folder) as target:
+                shutil.copyfileobj(source, target)
+                return cache.save(target, shape, {"stamp": stamp})
 
 
 def _split(path: Path, arrays: dict[str, NDArray[Any]], split: str) -> Labelled:

@@ -2,24 +2,21 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from twopfl_flwr.config.schema import Model, Settings
 from twopfl_flwr.console import progress
 from twopfl_flwr.data.images import UNLABELLED, Dataset, Images, Integers, Labelled, Pixels
 from twopfl_flwr.data.limits import MAX_GIB
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import cores
-from twopfl_flwr.learning import augment
+from twopfl_flwr.learning import augment, onednn
 from twopfl_flwr.learning.backbones import Backbone
-from twopfl_flwr.learning.cancellation import stop_if_cancelled
-from twopfl_flwr.learning.devices import has_bfloat16, inference_batch, prepare_thread
+from twopfl_flwr.learning.devices import has_bfloat16, inference_batch
 from twopfl_flwr.learning.feature_cache import Rows, feature_cache
 from twopfl_flwr.learning.models import ModelSpec, frozen_backbone
 from twopfl_flwr.learning.network import to_tensor
@@ -45,7 +42,7 @@ def as_trained(
     if not model.frozen:
         return spec, data
     exact = _Encoder(model, spec.shape, device, variant, bfloat16=False)
-    # Scores use float32, as predictions do. On a CPU, only transformers gain from bfloat16.
+    # Scores use float32. On a CPU, only transformers gain from bfloat16.
     is_quick = recipe.optimiser.bfloat16 and has_bfloat16(device) and model.name == "pretrained"
     with _lock:
         splits = {name: exact.encode(part) for name, part in data.splits.items() if name != "train"}
@@ -101,31 +98,25 @@ class _Encoder:
                 f"The features would take over {MAX_GIB} GiB. Lower dataset.size, or set "
                 "model.tuned_blocks=0."
             )
-        step, caller = inference_batch(self.device, backbone.size), copy_context()
-        if self.bfloat16 and self.device.type == "cpu":
-            step *= 5  # Each call converts and repacks the weights.
+        on_cpu = self.device.type == "cpu"
+        if on_cpu and self.model.name == "pretrained":
+            backbone = _packed(self.model, self.shape, self.bfloat16)
 
-        @torch.no_grad()
-        def compute(start: int) -> Rows:
-            caller.copy().run(stop_if_cancelled)
-            own = items[start : start + step]
-            # Rounding depends on a batch's size, and an image's features must not.
-            batch = to_tensor(Images.of(read(np.resize(own, step))), self.device)
-            with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16):
-                return backbone.frozen_part(batch)[: len(own)].float().cpu().numpy()
+        def compute(batch: Integers) -> Tensor:
+            images = to_tensor(Images.of(read(batch)), self.device)
+            with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16 and not on_cpu):
+                return backbone.frozen_part(images)
 
-        # Each batch runs on one thread, so that the features do not depend on the number of cores.
-        workers = cores() if self.device.type == "cpu" else 1
-        pool = ThreadPoolExecutor(workers, initializer=prepare_thread, initargs=(1,))
-        try:
-            with progress(
-                f"Computing the features of {len(items):,} images", len(items)
-            ) as advance:
-                for rows in pool.map(compute, range(0, len(items), step)):
-                    yield rows
-                    advance(len(rows))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        step = inference_batch(self.device, backbone.size)
+        with progress(f"Computing the features of {len(items):,} images", len(items)) as advance:
+            for rows in onednn.in_batches(compute, items, step, self.device):
+                yield rows.numpy()
+                advance(len(rows))
+
+
+@lru_cache(maxsize=2)
+def _packed(model: Model, shape: tuple[int, int, int], bfloat16: bool) -> Backbone:
+    return onednn.packed(_backbone(model, shape).cpu(), bfloat16)
 
 
 @lru_cache(maxsize=1)

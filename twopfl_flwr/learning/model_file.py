@@ -53,7 +53,7 @@ def serialise(
     adaptations: dict[str, Adaptation] | None = None,
 ) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
-    spec, state = network.spec, network.whole_model().state_dict()
+    spec, state = network.spec, network.whole_state()
     about = About(
         format=FORMAT,
         model=spec.model,

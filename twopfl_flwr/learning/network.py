@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,7 +86,7 @@ class Network:
         self._infers_at_random = self.custom and self.draws(training=False)
         self._graphs: dict[bool, RowByRow] = {}  # Of inference, by whether autocast is on.
         self.frozen_as_built = np.empty(0, np.float32)
-        if self._frozen:
+        if self._frozen and (self.custom or spec.features):  # Others are only used to predict.
             self.frozen_as_built = self.masks.split(self.weights())[1]
 
     def _counters_and_frozen(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -160,9 +161,14 @@ class Network:
         """One that takes images, even if `model` takes a frozen backbone's features."""
         if not self.spec.features:
             return self.model
-        whole = replace(self.spec, features=None).build(pretrained=True)
-        whole.load_state_dict(self.model.state_dict(), strict=False)
+        whole = replace(self.spec, features=None).build()
+        whole.load_state_dict(self.whole_state())
         return whole.to(self.device)
+
+    def whole_state(self) -> dict[str, Tensor]:
+        """That of `whole_model`."""
+        frozen = _pretrained_state(replace(self.spec, features=None)) if self.spec.features else {}
+        return frozen | self.model.state_dict()
 
     def rebind(self) -> None:
         """Bring back into `flat` whatever a training pass has reassigned."""
@@ -243,6 +249,11 @@ class Network:
         return F.pad(batch.permute(0, 2, 3, 1), (0,) * 7 + (size - len(batch),)).permute(0, 3, 1, 2)
 
 
+@lru_cache(maxsize=1)
+def _pretrained_state(spec: ModelSpec) -> dict[str, Tensor]:
+    return spec.build(pretrained=True).state_dict()
+
+
 def initial_weights(spec: ModelSpec, seed: int) -> Weights:
     cpu, own_seed = torch.device("cpu"), int(generator(seed, "model").integers(2**63))
     network = Network(spec, cpu, pretrained=True, seed=own_seed)
@@ -252,6 +263,12 @@ def initial_weights(spec: ModelSpec, seed: int) -> Weights:
         if not all(map(torch.equal, network.constants(), common.constants())):
             return common.weights()
     return network.weights()
+
+
+def halved(weights: Weights) -> NDArray[Any]:
+    """In float16, unless they are too large for it. NumPy converts ten times more slowly."""
+    half = torch.from_numpy(weights).half()
+    return half.numpy() if half.isfinite().all() else weights
 
 
 def fingerprint(weights: Weights) -> int | None:

@@ -136,7 +136,7 @@ class Exchange:
         self.by_site[client.name] = {n: array for n, array in values.items() if body.is_by_site(n)}
         self.trained += [client] * has_trained
         if weights is not None:
-            self.bytes += 4 * len(weights)
+            self.bytes += weight_bytes(RecordDict({"weights": content["weights"]}))
             yield Update(client, weights, float(values["weight"]))
 
     def _prepare_masks(self) -> SecureSum | None:

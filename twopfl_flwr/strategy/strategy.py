@@ -6,18 +6,19 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from copy import deepcopy
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from numpy.typing import NDArray
 from torch import nn
 
 from twopfl_flwr import methods
 from twopfl_flwr.errors import listing
 from twopfl_flwr.evaluation import familiarity, intervals, scoring
-from twopfl_flwr.learning.network import fingerprint
+from twopfl_flwr.learning.network import fingerprint, halved
 from twopfl_flwr.messages import Federation, Plan, Profile, Task, Weights, from_record, to_record
 from twopfl_flwr.outcomes import PhaseRecord
 from twopfl_flwr.privacy.policy import FEWEST
@@ -136,6 +137,8 @@ class TwoPFL(Strategy):
         if self._settings.masks and 0 < len(exchange.trained) < FEWEST:
             progress.few_contributors.append(task.round.number)
         weights[self._class_bias] = 0 if (bias := method.class_bias()) is None else bias
+        # So that the model which is scored and saved is the one that clients are sent.
+        weights = self._as_sent(weights).astype(np.float32)
         return to_record(weights), _metrics(**progress.last_round.model_dump())
 
     def configure_evaluate(
@@ -160,6 +163,9 @@ class TwoPFL(Strategy):
         self.is_finished = self._settle()
         accuracy = intervals.proportion(self.exchange.totals["test"])
         return _metrics(accuracy=accuracy and accuracy.value) if self.is_finished else None
+
+    def _as_sent(self, weights: Weights) -> NDArray[Any]:
+        return halved(weights) if self._settings.sends_float16 else weights
 
     def _mean_size(self, sizes: Collection[int], plan: Plan) -> float:
         """Of the clients that train or, if they hide their counts, of all that could."""
@@ -214,7 +220,7 @@ class TwoPFL(Strategy):
             head_inputs=self._setup.network.spec.features or 0,
         )
         self.task, self._sent_method, self._sent_weights = task, method, _vector(arrays)
-        trained_only = {"weights": to_record(self._sent_weights)}
+        trained_only = {"weights": to_record(self._as_sent(self._sent_weights))}
         whole, frozen = (
             trained_only | {"frozen": to_record(self._frozen)},
             fingerprint(self._frozen),

@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -33,6 +34,7 @@ from twopfl_flwr.learning.model_file import Usage
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.outcomes import Scores, read_result
 from twopfl_flwr.run.restore import restore_model
+from twopfl_flwr.use.inference import Inference
 from twopfl_flwr.use.predictor import Predictor
 from twopfl_flwr.use.reader import FileReader
 
@@ -159,6 +161,10 @@ class Model:
         root = saved.read(self.folder / CONFIG).dataset.root
         return root is not None and path.resolve().is_relative_to(root)
 
+    @cached_property
+    def _inference(self) -> Inference:
+        return Inference(self.network)
+
     def _predictor(self, site: str | None) -> Predictor:
         return Predictor(self.network.spec, self.classes, self.usage, self.adaptation(site))
 
@@ -186,8 +192,7 @@ class Model:
         )
         for batch in batches:
             pixels = torch.from_numpy(batch.with_channels(network.spec.shape[2]).pixels())
-            logits, features = network.infer(Images.of(predictor.adapt(pixels).numpy()))
-            shares, odd, _ = predictor(pixels, logits.cpu(), features.cpu())
+            shares, odd = self._inference(predictor, pixels)
             probabilities.append(shares)
             unfamiliar.append(odd)
         columns = torch.cat(probabilities).numpy(), torch.cat(unfamiliar).numpy()

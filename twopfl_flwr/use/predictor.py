@@ -29,6 +29,15 @@ class Predictor(nn.Module):
             return pixels
         return self._table.flatten()[pixels.int() + LEVELS * torch.arange(len(self._table)).int()]
 
+    def margins(self, logits: Tensor) -> Tensor:
+        """How far each image's logits are from giving another label."""
+        decision, logits = self._decision, logits + self._bias
+        if decision.positive is not None and decision.threshold is not None:
+            offset = torch.tensor(decision.threshold).logit() * decision.temperature
+            logits[:, position(decision.positive, self._classes)] -= offset
+        best = logits.topk(2).values
+        return best[:, 0] - best[:, 1]
+
     def forward(self, pixels: Tensor, logits: Tensor, features: Tensor) -> tuple[Tensor, ...]:
         """The probabilities, whether each image is unfamiliar, and its class."""
         decision, unfamiliar = self._decision, is_blank(pixels)
