@@ -45,9 +45,9 @@ def agreement(photos: Path) -> str:
     outputs = zip(*(session.run(None, {"images": one}) for one in pixels), strict=True)
     probabilities, marks, labels = map(np.concatenate, outputs)
     return (
-        f"Of {len(labels):,} images, the ONNX file gives {np.sum(labels != found.positions)} another "
-        f"label, and {np.sum(marks != found.unfamiliar)} another mark. Probabilities differ by at "
-        f"most {np.abs(probabilities - found.probabilities).max():.3f}."
+        f"Of {len(labels):,} images, the ONNX file gives {np.sum(labels != found.positions)} "
+        f"another label, and {np.sum(marks != found.unfamiliar)} another mark. Probabilities "
+        f"differ by at most {np.abs(probabilities - found.probabilities).max():.3f}."
     )
 
 

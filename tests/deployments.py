@@ -20,6 +20,7 @@ class Deployment(Hosts):
 
     def __init__(self, folder, environment, spaces=None):
         super().__init__(folder, environment)
+        self.environment.pop("TWOPFL_CACHE", None)
         self.spaces = spaces or {}
 
     def at(self, host):

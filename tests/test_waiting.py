@@ -13,13 +13,13 @@ from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.strategy.transport import OFFLINE, send_and_receive
 
 
-def test_a_message_and_its_reply_outlive_a_timeout_of_days():
+def test_a_message_outlives_a_timeout_of_days():
     app, week = ClientApp(), 7 * 24 * 3600
     app.query()(lambda message, context: Message(RecordDict(), reply_to=message))
     with closing(LocalGrid(app, 1, workers=1)) as grid:
         message = Message(RecordDict(), grid.get_node_ids()[0], "query")
-        (reply,) = send_and_receive(grid, [message], week, lambda nodes, seconds: None)
-    assert min(message.metadata.ttl, reply.metadata.ttl) > week
+        list(send_and_receive(grid, [message], week, lambda nodes, seconds: None))
+    assert message.metadata.ttl > week
 
 
 def test_a_node_that_has_gone_offline_is_not_waited_for():

@@ -107,7 +107,11 @@ class Executor:
         if not (answer := worker.answer()):
             return _crash(worker)
         reply, self._states[run] = answer[0], answer[1].state
-        return reply.error if reply.has_error() else Message(reply.content, reply_to=message)
+        if reply.has_error():
+            return reply.error
+        fresh = Message(reply.content, reply_to=message)
+        fresh.metadata.ttl = message.metadata.ttl  # The server may read a slower site's first.
+        return fresh
 
     def _worker_for(self, job: tuple[int, str], code: Path | None) -> Worker:
         if not (self._worker and self._worker.exit_code is None and self._job == job):

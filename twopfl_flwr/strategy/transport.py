@@ -19,7 +19,7 @@ Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the 
 def send(grid: Grid, messages: list[Message], timeout: float) -> list[str]:
     """The messages' ids. That of one to a node which has just been revoked is empty."""
     for message in messages:
-        # Flower drops a reply with its message, even one that came in time and is not yet pulled.
+        # Flower drops a message that has expired, and a site gives its reply as long.
         message.metadata.ttl = timeout + DEFAULT_TTL
     ids = list(grid.push_messages(messages))
     if len(ids) != len(messages):
