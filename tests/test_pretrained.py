@@ -21,6 +21,7 @@ from twopfl_flwr.learning.models import ModelSpec, frozen_backbone
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.learning.optimiser import AdamW
 from twopfl_flwr.run.recorder import Recorder
+from twopfl_flwr.use import inference
 
 
 @pytest.fixture
@@ -115,13 +116,29 @@ def test_scores_predictions_and_onnx_agree_and_only_tuned_blocks_change(run, job
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
-def test_a_packed_backbone_gives_the_plain_features(bfloat16):
+def test_a_packed_backbone_gives_the_plain_features(bfloat16, monkeypatch):
     bfloat16 &= has_bfloat16(torch.device("cpu"))
+    monkeypatch.setattr(onednn, "has_bfloat16", lambda _: True)
     plain = frozen_backbone(compose(tiny_backbone(cache.home())).model, (32, 32, 3), True).eval()
     images = torch.rand(5, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         found, expected = onednn.packed(plain, bfloat16)(images), plain(images)
     assert (found - expected).norm() / expected.norm() < (0.02 if bfloat16 else 1e-5)
+
+
+def test_near_ties_are_decided_in_float32(run, job, tmp_path, monkeypatch):
+    model, folder = Model.load(run(*job, "rounds=[1,0,0]").folder), tmp_path / "sites/west/test"
+    expected, infer = model.predict(folder), inference.Inference._infer
+
+    def coarse(self, classifier, images):
+        logits, features = infer(self, self._exact, images)
+        return logits * (1 if classifier is self._exact else 0.01), features
+
+    monkeypatch.setattr(inference, "has_bfloat16", lambda _: True)
+    monkeypatch.setattr(inference.Inference, "_quick", None)
+    monkeypatch.setattr(inference.Inference, "_infer", coarse)
+    found = Model.load(model.folder).predict(folder)
+    assert found.probabilities == pytest.approx(expected.probabilities, abs=0.03)
 
 
 def test_new_files_cost_only_their_own_features(run, job, tmp_path, monkeypatch):

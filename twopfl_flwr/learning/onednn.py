@@ -1,7 +1,7 @@
 """Inference of a frozen backbone on a CPU: a batch a core, on weights packed once for oneDNN.
 
-PyTorch packs them again for each product in bfloat16, and in float32 uses MKL, which is slow on
-AMD's processors. int8 is little faster than bfloat16 here, and moves the features ten times as far.
+PyTorch packs them again for each product in bfloat16, and in float32 uses MKL, which leaves out
+AVX-512 on AMD's processors. int8 is little faster, and moves the features ten times as far.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from twopfl_flwr.data.images import Integers
 from twopfl_flwr.host import cores
 from twopfl_flwr.learning.cancellation import stop_if_cancelled
-from twopfl_flwr.learning.devices import prepare_thread
+from twopfl_flwr.learning.devices import has_bfloat16, prepare_thread
 from twopfl_flwr.learning.pretrained import Transformer
 
 
@@ -38,11 +38,11 @@ class _Packed(nn.Module):
 
 
 def packed[M: nn.Module](model: M, bfloat16: bool) -> M:
-    """A copy for inference. Only the products in a transformer's blocks are in `bfloat16`."""
+    """For inference. Only the products in a transformer's blocks are in `bfloat16`."""
     from timm.layers.mlp import Mlp
 
-    if not torch.backends.mkldnn.is_available():
-        return model
+    if not has_bfloat16(torch.device("cpu")):  # On older processors, MKL is the faster.
+        return model.eval()
     model, dtype = deepcopy(model), torch.bfloat16 if bfloat16 else torch.float32
     for transformer in (part for part in model.modules() if isinstance(part, Transformer)):
         for parent in list(transformer.network.blocks.modules()):
