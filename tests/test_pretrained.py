@@ -74,6 +74,15 @@ def test_an_offline_coordinator_is_told_which_file_to_put_where(run, monkeypatch
     )
 
 
+def test_a_backbone_is_downloaded_once(monkeypatch):
+    downloads, model = [], compose(["model=pretrained", "model.backbone=test_vit.r160_in1k"]).model
+    monkeypatch.setattr(
+        backbone_files, "_download", lambda name: downloads.append(name) or torch.nn.Linear(2, 2)
+    )
+    assert backbone_files.publish(model) == backbone_files.publish(model)
+    assert downloads == ["test_vit.r160_in1k"]
+
+
 def test_a_backbone_with_another_hash_is_neither_kept_nor_used():
     model = compose(tiny_backbone(cache.home())).model
     content = backbone_files.read(sha256 := backbone_files.publish(model))

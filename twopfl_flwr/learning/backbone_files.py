@@ -32,8 +32,13 @@ def create(backbone: str, pretrained: bool, sha256: str | None = None) -> Any:
 
 def publish(model: Model, expected: str | None = None) -> str:
     """At the coordinator: make the copy that sites are sent, and return its hash."""
-    if expected and is_kept(expected):
-        return expected
+    by_hand = _path(str(model.backbone).removeprefix("timm/"))
+    downloaded = by_hand.with_suffix(".sha256")  # So that only the first run asks the hub.
+    known = expected
+    if not expected and downloaded.exists() and not by_hand.exists():
+        known = downloaded.read_bytes().hex()
+    if known and is_kept(known):
+        return known
     state = create(str(model.backbone), pretrained=True).state_dict()
     content = safetensors.torch.save({name: t.clone().contiguous() for name, t in state.items()})
     keep(content, sha256 := hashlib.sha256(content).hexdigest())
@@ -42,6 +47,8 @@ def publish(model: Model, expected: str | None = None) -> str:
             f"The weights of {model.backbone} are not those that the run began with. "
             f"Restore {_path(str(expected))}, or start a new run."
         )
+    if not by_hand.exists():
+        write_whole(downloaded, bytes.fromhex(sha256))
     return sha256
 
 
