@@ -1,6 +1,7 @@
 """The bounds, the noise and the budget behind privacy.epsilon."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,15 @@ from scipy.stats import kstest
 
 from tests.folders import striped_sites, tiny_backbone
 from tests.sites import JOB, MASKED, Federation, body_of, round_of
-from twopfl_flwr.client import private
+from twopfl_flwr.client import outlet, private
+from twopfl_flwr.client.node import Node
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.config.schema import Privacy
 from twopfl_flwr.data import cache
 from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.errors import DataChanged, TwopflError
+from twopfl_flwr.evaluation import noisy
+from twopfl_flwr.messages import Survey
 from twopfl_flwr.privacy import accounting, releases
 from twopfl_flwr.privacy.accounting import Ledger
 from twopfl_flwr.privacy.policy import Refusal
@@ -214,3 +218,30 @@ def test_a_policy_bounds_epsilon_over_all_jobs(federation):
         with pytest.raises(TwopflError, match=r"north.*rule max_epsilon"):
             federation.run(*words, *change, out=out)
     assert len(spent(federation, "north")) == 1
+
+
+def test_a_run_whose_scores_drown_in_noise_still_ends_with_its_model(federation, run):
+    for folder in federation.data.glob("*/test"):
+        shutil.rmtree(folder)
+    words = [*federation.job, "privacy.epsilon=0.05", "rounds=[1,0,0]"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(noisy, "is_measured", lambda *_: False)
+        job = federation.run(*words, "report=true")
+    assert (job.result.accuracy, job.result.missing) == (None, [])
+    assert "privacy noise" in job.result.warnings[0]
+    assert "not measured at any site" in (job.folder / "report.html").read_text()
+    with pytest.raises(TwopflError, match="split for differential privacy"):
+        run("dataset=sites", f"dataset.root={federation.data}", f"init={job.folder}")
+
+
+def test_a_site_refuses_another_split_within_a_run(tmp_path):
+    node = Node.from_config({"results": tmp_path}, deployed=True)
+
+    def ask(subject, share):
+        settings = compose([*PRIVATE, f"recipe.hold_out={share}"])
+        question = Survey(settings=settings, run="run", subject=subject)
+        return outlet.noised(question, node, 7, lambda: {"labels": np.zeros(3)})
+
+    ask("counts", 0.1)
+    with pytest.raises(DataChanged):
+        ask("features", 0.5)

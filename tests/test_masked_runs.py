@@ -8,12 +8,13 @@ from flwr.app import Error
 
 from tests.folders import four_sites
 from tests.sites import JOB, MASKED, Federation, body_of, round_of
+from twopfl_flwr.api import Model
 from twopfl_flwr.client import handlers
 from twopfl_flwr.client.node import Node
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.deploy import preview
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.messages import ASSESS, MOST_IMAGES, UNMASK, Failure, from_record
+from twopfl_flwr.messages import ASSESS, DELIVER, MOST_IMAGES, UNMASK, Failure, from_record
 from twopfl_flwr.strategy import deployed_clients
 
 SHORT = [MASKED, "rounds=[1,1,1]"]
@@ -167,3 +168,36 @@ def test_a_method_that_needs_single_updates_is_refused(run, word):
 def test_a_simulation_of_many_clients_gives_the_plain_model(run):
     words = ["protocol.clients=20", "rounds=[1,1,0]", "recipe.min_steps=1", "recipe.max_steps=1"]
     assert run(MASKED, *words).model == run(*words).model
+
+
+@pytest.mark.parametrize("kind", [ASSESS, DELIVER])
+def test_resuming_without_a_site_never_strips_the_models_calibration(federation, kind):
+    def stopping(name, message, reply):
+        if message.metadata.message_type == kind:
+            raise KeyboardInterrupt
+        return reply
+
+    federation.intercept = stopping
+    with pytest.raises(KeyboardInterrupt):
+        federation.run(*SHORT)
+    before = (federation.folder / "run/model.safetensors").read_bytes()
+    federation.intercept, federation.offline = lambda name, message, reply: reply, {"west"}
+    if kind == ASSESS:
+        with pytest.raises(TwopflError, match="calibrate the model without west"):
+            federation.run(*SHORT, "resume=true", "grace=0")
+    else:
+        assert b"familiarity." in before
+        assert federation.run(*SHORT, "resume=true", "grace=0").model == before
+
+
+def test_the_coordinator_learns_which_rule_leaves_nothing_to_score_on(federation):
+    for name in federation.names:
+        federation.set_policy(name, "share_scores = false")
+    with pytest.raises(TwopflError, match="east by rule share_scores"):
+        federation.run(*SHORT)
+
+
+def test_a_sites_copy_knows_the_folder_that_it_was_trained_on(federation):
+    federation.run(*SHORT)
+    (copy,) = federation.folder.glob("north/*/model.safetensors")
+    assert "trained on these" in Model.load(copy).evaluate(federation.data / "north").warnings[0]

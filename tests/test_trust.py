@@ -182,3 +182,14 @@ def test_thirty_answers_give_a_site_its_first_score(run, tmp_path):
     second = run(*words, f"init={first.folder}").result
     east = second.sites[0]
     assert (east.scored_on, sum(east.labels_by_class), second.not_measured) == (20, 10, [])
+    assert second.decision == first.result.decision  # Its held-out labels have been trained on.
+    with pytest.raises(TwopflError, match=r"Set recipe\.hold_out=0\.1"):
+        run(*words, f"init={first.folder}/model.safetensors", "recipe.hold_out=0.2")
+
+
+def test_an_earlier_models_training_labels_set_no_operating_point(run, tmp_path):
+    class_folders(tmp_path / "sites/north", classes=["dark", "light"])
+    words = [*SITES, f"dataset.root={tmp_path}/sites", "rounds=[1,0,0]"]
+    point = ["operating_point.positive=dark", "operating_point.sensitivity=0.9"]
+    with pytest.raises(TwopflError, match="Add a val folder, or leave out init"):
+        run(*words, *point, f"init={run(*words).folder}")

@@ -1,6 +1,7 @@
 """How long the server waits for sites, and when it does not wait at all."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -36,3 +37,22 @@ def test_a_node_that_has_gone_offline_is_not_waited_for():
 def test_a_quorum_above_the_number_of_sites_is_refused_without_waiting(tmp_path):
     with pytest.raises(TwopflError, match=r"^quorum=4 is above .* sites, 3\. Lower quorum"):
         Federation(tmp_path).run("quorum=4", "wait=1")
+
+
+def test_a_site_that_dies_before_giving_its_profile_is_asked_again(tmp_path):
+    federation, asked, released = Federation(tmp_path), [], threading.Event()
+
+    def dying(name, message, reply):
+        if name == "south" and message.metadata.message_type == "query":
+            asked.append(message)
+            if len(asked) == 1:
+                federation.offline.add(name)
+                time.sleep(2)
+                federation.offline.clear()
+                assert released.wait(30)
+            released.set()
+        return reply
+
+    federation.intercept = dying
+    assert federation.run("rounds=[1,0,0]").result.missing == []
+    assert len(asked) == 2

@@ -113,9 +113,9 @@ class Calibration(Frozen):
 class Scores(Frozen):
     """What `twopfl evaluate` writes. Intervals are of 95%, and format 1 has none."""
 
-    accuracy: float
+    accuracy: float | None  # None only if privacy noise has drowned every site's counts.
     accuracy_interval: Interval | None = None
-    balanced_accuracy: float
+    balanced_accuracy: float | None
     balanced_accuracy_interval: Interval | None = None
     macro_f1: float | None  # Under differential privacy, sites give only the first two.
     macro_f1_interval: Interval | None = None
@@ -190,6 +190,8 @@ class RunResult(Scores):
     @property
     def headline(self) -> str:
         """How good, how sure, and where."""
+        if self.accuracy is None:
+            return "The model was not measured at any site, so nothing here says how good it is."
         where = "in the test set" if self.scored_on == "test set" else "that the sites kept aside"
         if self.measured_at:
             where = f"at {listing(self.measured_at)}"
@@ -205,9 +207,8 @@ class RunResult(Scores):
                 f"The scores leave out {self.repeats:,} images that repeat a training image or "
                 "patient."
             )
-        if absent := [
-            c for c, share in zip(self.classes, self.recall, strict=True) if share is None
-        ]:
+        absent = [c for c, share in zip(self.classes, self.recall, strict=True) if share is None]
+        if absent and self.accuracy is not None:
             found.append(f"The scores cover no image of {listing(absent)}.")
         silent = [site.name for site in self.sites if site.scored_on and site.accuracy is None]
         if silent and self.scored_on == "sites":

@@ -20,7 +20,7 @@ from twopfl_flwr.data.predictions import Predictions
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.data.sheets import LIST_COLUMNS, SCORING, TRAINING, as_csv
 from twopfl_flwr.evaluation.familiarity import Familiarity
-from twopfl_flwr.layout import CARD, MODEL, SUGGESTIONS
+from twopfl_flwr.layout import CARD, MODEL, SUGGESTIONS, TRAINED_ON
 from twopfl_flwr.learning import label_next, model_file
 from twopfl_flwr.learning.model_file import Usage
 from twopfl_flwr.learning.network import Network
@@ -45,8 +45,10 @@ def keep_model(
     own = {site.name: site.data.own_scale} if site.data.own_scale else {}
     scales = ModelScales.of(own, settings.dataset.common_scale, per_image=settings.dataset.format_1)
     adaptations = {site.name: adaptation} if adaptation else {}
-    content = model_file.serialise(network, site.data.classes, scales, usage, adaptations)
+    content = model_file.serialise(network, site.data.classes, scales, usage, settings, adaptations)
     write_whole(folder / MODEL, content)
+    if site.data.folder:
+        write_whole(folder / TRAINED_ON, os.fsencode(site.data.folder.resolve()))
     write_whole(folder / CARD, model_card.with_hash(card, content))
 
 

@@ -16,6 +16,7 @@ from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import MaskingError, MethodError
 from twopfl_flwr.layout import MEMORY, PRIVACY
 from twopfl_flwr.messages import Question, Weights, to_record
+from twopfl_flwr.names import as_number
 from twopfl_flwr.privacy import accounting, releases
 from twopfl_flwr.privacy.accounting import Ledger
 from twopfl_flwr.privacy.policy import Refusal
@@ -53,9 +54,11 @@ def noised(
         if (answer := ledger.answered(question.run, question.step)) is not None:
             return answer
         answer, allowed = {}, accounting.budget(settings.privacy)
+        # Under another split, a patient could be in both parts of the budget.
+        split = as_number(f"{fingerprint} {settings.recipe.hold_out}")
         for name, values in measure().items():
             part, cost = releases.RELEASES[name].part, releases.cost(name, settings)
-            ledger.spend(question.run, part, cost, allowed, fingerprint)
+            ledger.spend(question.run, part, cost, allowed, split)
             noisy = values + releases.spread(name, settings) * releases.noise(values.shape)
             answer[name] = statistics.rounded(noisy)
         ledger.keep(question.run, question.step, answer)

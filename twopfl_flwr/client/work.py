@@ -43,6 +43,8 @@ def _scores(task: Task, site: Site, look: Look, client: Client) -> dict[str, Arr
         values["val"] = Scored.of(network, [site.val]).moments()
     if "losses" in asked:
         unseen = {"held_out": client.held_out, "val": site.val}
+        if task.settings.init:
+            unseen.pop("held_out")
         measured = validation(network, [part for name, part in unseen.items() if name in asked])
         values |= {name: measured[name] for name in measured.keys() & asked.keys()}
     if "feature_counts" in asked:

@@ -124,7 +124,8 @@ def _with_keys(data: Dataset) -> Dataset:
 
 def _own_scale(catalogue: Catalogue, batch: Batch) -> SiteScale | None:
     fitted, stated = scales.fit(batch.metadata["extent"]), catalogue.declared.range
-    return SiteScale(own=stated or fitted, stated=bool(stated)) if fitted else None
+    # A stated one counts even without a deep image, or it would reveal whether there is one.
+    return SiteScale(own=own, stated=bool(stated)) if (own := stated or fitted) else None
 
 
 def _assemble(catalogue: Catalogue, batch: Batch, format_1: bool) -> Dataset:

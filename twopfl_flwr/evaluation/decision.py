@@ -77,10 +77,10 @@ def margins(logits: Floats, labels: "Integers") -> Floats:
 
 
 def fit(
-    totals: Statistics, wanted: OperatingPoint, classes: Sequence[str]
+    totals: Statistics, wanted: OperatingPoint, classes: Sequence[str], expected: float = 1
 ) -> tuple[Decision, list[str]]:
-    """From the totals of `losses` and `margins`. Also returns any warning."""
-    prior = np.square(np.log(_TEMPERATURES) / _PRIOR_SPREAD) / 2
+    """From the totals of `losses` and `margins`, near an `expected` temperature. With warnings."""
+    prior = np.square(np.log(_TEMPERATURES / expected) / _PRIOR_SPREAD) / 2
     decision = Decision(temperature=round(_TEMPERATURES[np.argmin(totals["losses"] + prior)], 4))
     if wanted.positive is None:
         return decision, []

@@ -63,3 +63,14 @@ def scores(
         confusion=[],
         calibration=None,
     )
+
+
+def unmeasured(classes: Sequence[str]) -> Scores:
+    names = ("accuracy", "balanced_accuracy", "macro_f1", "auc", "calibration_error")
+    return Scores(
+        **fields(**dict.fromkeys(names)),
+        classes=list(classes),
+        recall=[None] * len(classes),
+        confusion=[],
+        calibration=None,
+    )

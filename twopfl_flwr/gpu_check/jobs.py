@@ -24,7 +24,7 @@ def job(bench: Bench, device: str, folder: Path) -> str:
         f"accuracy {found.accuracy:.1%} in {found.seconds:.0f} s; "
         f"on the CPU, {reference.accuracy:.1%} in {reference.seconds:.0f} s"
     )
-    require(found.accuracy >= reference.accuracy - _ACCURACY_MARGIN, measured)
+    require((found.accuracy or 0) >= (reference.accuracy or 1) - _ACCURACY_MARGIN, measured)
     return measured
 
 

@@ -7,13 +7,43 @@ from pathlib import Path
 
 import torch
 
+from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.host import user_path
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
 from twopfl_flwr.names import canonical
 
 log = logging.getLogger(__name__)
+
+
+def about(settings: Settings) -> model_file.About | None:
+    if not settings.init:
+        return None
+    return model_file.read_about(model_file.locate(user_path(settings.init)))
+
+
+def check(settings: Settings, has_validation: bool) -> None:
+    """Refuses to score it, or to set an operating point, on images that it has trained on."""
+    if not (earlier := about(settings)):
+        return
+    if settings.operating_point.positive and not has_validation:
+        raise TwopflError(
+            f"{settings.init} has trained on the held-out labels, so they cannot set an operating "
+            "point. Add a val folder, or leave out init."
+        )
+    split = model_file.split_of(settings)
+    if split is None or earlier.split in (None, split):
+        return
+    if earlier.split == "private":
+        raise TwopflError(
+            f"{settings.init} was split for differential privacy, so its sites would be scored on "
+            "images that it trained on. Leave out init, or score it with `twopfl evaluate`."
+        )
+    raise TwopflError(
+        f"Set recipe.hold_out={earlier.split}, to score on what {settings.init} did not train on."
+    )
 
 
 def load_into(network: Network, classes: Sequence[str], path: Path) -> None:

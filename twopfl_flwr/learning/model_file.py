@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,7 +12,7 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 
 from twopfl_flwr.adaptation.stored import Adaptation
-from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount
+from twopfl_flwr.config.schema import MAX_CLASSES, Frozen, Model, PositiveCount, Settings
 from twopfl_flwr.data.scales import ModelScales
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.evaluation.decision import Decision
@@ -25,6 +25,14 @@ from twopfl_flwr.storage import checksum
 FORMAT = 2
 _FAMILIARITY = "familiarity."
 Side = Annotated[PositiveCount, Field(le=16_384)]
+# How sites set aside the labels to score on: by recipe.hold_out, or for differential privacy.
+Split = float | Literal["private"] | None
+
+
+def split_of(settings: Settings) -> Split:
+    if settings.dataset.source != "sites":
+        return None
+    return "private" if settings.is_private else settings.recipe.hold_out
 
 
 class About(Frozen):
@@ -35,6 +43,7 @@ class About(Frozen):
     scales: ModelScales = ModelScales()
     adaptations: dict[str, Adaptation] = Field(default={})  # By site, in that site's copy.
     decision: Decision = Decision()
+    split: Split = None
     checksum: str | None = None  # Of the tensors and of how to apply them. Format 1 has none.
 
 
@@ -50,6 +59,7 @@ def serialise(
     classes: Sequence[str],
     scales: ModelScales,
     usage: Usage,
+    settings: Settings,
     adaptations: dict[str, Adaptation] | None = None,
 ) -> bytes:
     """The whole model, with a frozen backbone too, so that using it needs no download."""
@@ -62,6 +72,7 @@ def serialise(
         scales=scales,
         adaptations=adaptations or {},
         decision=usage.decision,
+        split=split_of(settings),
     )
     for name, array in (usage.familiarity or {}).items():
         state[_FAMILIARITY + name] = torch.tensor(array, dtype=torch.float32)

@@ -96,12 +96,6 @@ def unlabelled_effect(gain: Gain) -> str:
     )
 
 
-def headline(result: RunResult) -> str:
-    if score(result):
-        return result.headline
-    return "The model was not measured at any site, so nothing here says how good it is."
-
-
 def images_scored(scores: Scores) -> int:
     """Format 1 has only the confusion matrix to tell."""
     return scores.images or sum(map(sum, scores.confusion or []))

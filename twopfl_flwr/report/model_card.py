@@ -56,7 +56,7 @@ def write(
     versions += [f"SHA-256 of the backbone: {settings.model.sha256}"] * bool(settings.model.sha256)
     blocks = [
         "# Model card",
-        as_markdown(" ".join([evidence.headline(result), *(result.caveats if is_scored else ())])),
+        as_markdown(" ".join([result.headline, *(result.caveats if is_scored else ())])),
         *(f"> **Warning.** {as_markdown(warning)}" for warning in warnings),
         _table(score_tables.by_site(result) if is_named else None),
         _table(score_tables.overall(result) if is_scored else None),

@@ -38,7 +38,7 @@ def page(run: Run) -> Page:
     ]
     return Page(
         f"{title}, with {result.labels:,} labels" if settings.trains and result.labels else title,
-        evidence.headline(result),
+        result.headline,
         parts,
         _warnings(result),
         list(_remarks(run, result)),

@@ -89,7 +89,8 @@ def show_scores(scores: Scores, headline: str, by_class: bool) -> None:
     """The warnings come last, where they stay in sight."""
     if by_class and 0 < len(scores.by_class) <= _MOST_CLASSES:
         _print(score_tables.by_class(scores.by_class))
-    _print(score_tables.overall(scores))
+    if scores.accuracy is not None:
+        _print(score_tables.overall(scores))
     log.info("%s", headline)
     if point := scores.decision.operating_point:
         log.info("%s", point)

@@ -10,7 +10,7 @@ import torch
 from twopfl_flwr import host
 from twopfl_flwr.data.repeats import joint_fingerprint
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.evaluation import intervals, scoring
+from twopfl_flwr.evaluation import intervals, noisy, scoring
 from twopfl_flwr.evaluation.intervals import Estimate
 from twopfl_flwr.evaluation.scoring import Scored
 from twopfl_flwr.layout import CARD, CHECKPOINT, MODEL, RESULT
@@ -37,6 +37,10 @@ from twopfl_flwr.strategy.setup import Setup
 
 log = logging.getLogger(__name__)
 _TRIAL_STEPS = 60  # A run cut to less than one default round only tries out a set-up.
+_DROWNED = (
+    "No site has enough scored patients to stand out from the privacy noise. Before using the "
+    "model, score it at each site on new labelled images, with `twopfl evaluate`."
+)
 
 
 class Recorder:
@@ -123,6 +127,8 @@ class Recorder:
         if dataset.test:
             details = Scored.of(network, dataset.scored, state.decision, classes).details()
             scores = scoring.scores(details, classes)
+        if not scores and settings.is_private:
+            scores, warnings = noisy.unmeasured(classes), [*warnings, _DROWNED]
         if not scores:
             raise TwopflError(
                 "The model is saved, but no site that can score it answered. Start one with labels "
@@ -173,7 +179,9 @@ class Recorder:
 
     def save_model(self) -> None:
         state = self._state
-        content = model_file.serialise(self._network, state.classes, state.scales, state.usage)
+        content = model_file.serialise(
+            self._network, state.classes, state.scales, state.usage, self._settings
+        )
         self._folder.write(MODEL, content)
 
     def _write_round(self, record: RoundRecord) -> None:

@@ -39,13 +39,6 @@ def _adopt_run(setup: Setup, run: Path) -> list[str] | None:
     earlier, settings = checkpoint.read(run / CHECKPOINT)[0], saved.read(run / CONFIG)
     # Its sums by class are in the order of its classes, which does not matter to a mix of them.
     setup.state.reference = earlier.reference
-    if settings.is_private:
-        raise TwopflError(
-            f"{run} was split for differential privacy, so its sites would be scored on images "
-            "that it trained on. Score it at each site, with `twopfl evaluate`."
-        )
-    if (share := settings.recipe.hold_out) != setup.settings.recipe.hold_out:
-        raise TwopflError(f"Set recipe.hold_out={share}, to score on what {run} did not train on.")
     if settings.init or settings.dataset.source != "sites":
         return None
     fingerprints = {site.fingerprint for site in earlier.sites.values()}

@@ -25,7 +25,8 @@ def restore_model(folder: Path) -> None:
     state, weights = checkpoint.read(folder / CHECKPOINT)
     if not state.is_trained:
         return
-    model, features = saved.read(folder / CONFIG).model, None
+    settings = saved.read(folder / CONFIG)
+    model, features = settings.model, None
     if model.frozen:
         features = frozen_backbone(model, state.shape, pretrained=False).width
         model = model.but(sha256=backbone_files.publish(model, state.backbone))
@@ -33,5 +34,6 @@ def restore_model(folder: Path) -> None:
         ModelSpec(model, state.shape, len(state.classes), features), torch.device("cpu")
     )
     network.load(weights)
-    write_whole(path, model_file.serialise(network, state.classes, state.scales, state.usage))
+    content = model_file.serialise(network, state.classes, state.scales, state.usage, settings)
+    write_whole(path, content)
     log.warning("%s was damaged or missing, and is restored from the checkpoint", path)

@@ -11,10 +11,12 @@ from twopfl_flwr.adaptation.site import Look
 from twopfl_flwr.client.artifacts import keep_advice
 from twopfl_flwr.config.compose import compose
 from twopfl_flwr.data.local import Site
-from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.evaluation.decision import Decision
 from twopfl_flwr.host import cores
 from twopfl_flwr.layout import MODEL
 from twopfl_flwr.learning import devices
+from twopfl_flwr.learning.model_file import Usage
 from twopfl_flwr.learning.network import initial_weights
 from twopfl_flwr.messages import Weights
 from twopfl_flwr.outcomes import RunResult
@@ -53,7 +55,14 @@ def train(
         raise TwopflError(fault)
     baseline = _from_labels_only(grid, setup, weights) if settings.compare else None
     setup.network.load(weights)
-    warnings = calibrate(setup, totals)
+    warnings = []
+    if not (awaited := strategy.exchange.awaited):
+        warnings = calibrate(setup, totals)
+    elif state.usage == Usage(Decision(), None):  # If not, it was calibrated before it stopped.
+        raise TwopflError(
+            f"To calibrate the model without {listing(awaited)} would expose their sums. Start "
+            "them, and resume."
+        )
     assessment = assess(setup, weights, baseline)
     recorder.save_final(weights)
     result = recorder.result(assessment, totals["val"], warnings)

@@ -8,6 +8,7 @@ from twopfl_flwr import statistics
 from twopfl_flwr.adaptation.site import declare_likeness
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.evaluation import decision, familiarity, scoring
+from twopfl_flwr.learning import earlier_model
 from twopfl_flwr.messages import ASSESS, FAMILIARITY, Assessment, Profile, Weights, to_record
 from twopfl_flwr.statistics import Declared, Statistic, Statistics
 from twopfl_flwr.strategy.exchange import Exchange
@@ -53,9 +54,10 @@ def calibrate(setup: Setup, totals: Statistics) -> list[str]:
     validation["losses"] += np.array(state.progress.losses or 0)
     if dataset.val:
         statistics.add(validation, scoring.validation(network, [dataset.val]))
-    state.decision, warnings = decision.fit(
-        validation, setup.settings.operating_point, state.classes
-    )
+    earlier = earlier_model.about(setup.settings)
+    expected = earlier.decision.temperature if earlier else 1
+    wanted = setup.settings.operating_point
+    state.decision, warnings = decision.fit(validation, wanted, state.classes, expected)
     if "feature_counts" in totals:
         fitted = familiarity.fit(totals)
     else:

@@ -200,8 +200,9 @@ class DeployedClientManager(ClientManager):
         """Take in the answers that have come, and ask whoever is online and not present."""
         now = self._refreshed = time.monotonic()
         online, self._names = set(self._grid.get_node_ids()), self._register()
-        for node in self.present.keys() - online:
+        for node in {*self.present, *(node for node, _ in self._asked.values())} - online:
             self._remove(node, _REASONS[OFFLINE])
+        self._asked = {key: ask for key, ask in self._asked.items() if ask[0] in online}
         for reply in self._grid.pull_messages(list(self._asked)) if self._asked else ():
             node, _ = self._asked.pop(reply.metadata.reply_to_message_id)
             if reply.has_error():

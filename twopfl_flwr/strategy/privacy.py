@@ -1,11 +1,13 @@
 """What a job's privacy settings ask of its method and its size, and what the run says of them."""
 
 import itertools
+from collections.abc import Collection
 
 from twopfl_flwr import methods
 from twopfl_flwr.config.private import TURNED_OFF
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError, listing
+from twopfl_flwr.messages import Profile
 from twopfl_flwr.outcomes import PrivacyResult
 from twopfl_flwr.privacy import accounting
 from twopfl_flwr.privacy.policy import FEWEST
@@ -26,6 +28,15 @@ def check(settings: Settings, sites: int = 0) -> None:
         if settings.recipe.weighting == "type":
             cause, other = "recipe.weighting=type", "Set recipe.weighting=images"
         raise TwopflError(f"{cause} needs single updates, which masks hide. {other}, {fix}.")
+
+
+def check_scores_leave(sites: Collection[Profile], has_test_set: bool) -> None:
+    rules = sorted({f"{site.name} by rule {rule}" for site in sites for rule in site.withholds})
+    if rules and not has_test_set and not any(site.scored_on for site in sites):
+        raise TwopflError(
+            f"Nothing can score the model, as sites withhold their scores: {listing(rules)}. "
+            "Set dataset.test, or have a site change its policy."
+        )
 
 
 def result(settings: Settings, state: RunState) -> PrivacyResult:

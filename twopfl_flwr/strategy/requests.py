@@ -68,6 +68,7 @@ class Requests:
         }
         # Held-out labels calibrate the last model that has not trained on them.
         is_last = self.is_final or not task.round.hold_out
+        is_last &= not task.settings.init  # The earlier run's last phase has trained on them.
         unseen = is_last * held_out + self.is_final * client.validated_on
         declared |= decision.declare(unseen, task.settings.operating_point)
         if self.is_final and task.settings.dataset.source == "sites":

@@ -114,11 +114,15 @@ class Setup:
         if self.settings.is_private:
             log.info("%s", TURNED_OFF)
         clients = self.clients.known.values()
+        if not self._resumed:
+            validates = bool(self.dataset.val) or any(client.validated_on for client in clients)
+            earlier_model.check(self.settings, validates)
         if self._device.type == "cuda" and all(client.device == "cpu" for client in clients):
             log.warning(
                 "This machine has a GPU, but Flower gave it to no client. "
                 "Add client-resources-num-gpus=0.1 to --federation-config"
             )
+        privacy.check_scores_leave(clients, bool(self.dataset.test))
         check_scorable(
             self.dataset, (c.scored_on + (not self.settings.trains) * c.labelled for c in clients)
         )

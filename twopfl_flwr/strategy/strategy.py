@@ -247,7 +247,7 @@ class TwoPFL(Strategy):
         self._bytes += exchange.bytes
         if not exchange.stands(number):
             return False
-        if exchange.awaited:
+        if exchange.awaited and not self._state.is_trained:
             log.warning(
                 "Round %d is skipped. Its sum was unmasked before, and to take it again without %s "
                 "would expose them",

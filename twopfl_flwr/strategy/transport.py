@@ -10,7 +10,7 @@ from twopfl_flwr.errors import TwopflError
 
 POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 0.25
 OFFLINE, TIMED_OUT, _UNSENT = 197, 198, 199
-_PATIENCE_SECONDS = 2  # Before asking whether a node is still there.
+_PATIENCE_SECONDS = 0.5  # Before asking whether a node is still there.
 # Replies are pulled this far ahead of the one that is due, which bounds those held in memory.
 _WINDOW = 32
 Waiting = Callable[[list[int], float], None]  # Told the awaited nodes, and the seconds so far.

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,7 +28,7 @@ from twopfl_flwr.errors import DataProblems, TwopflError, listing
 from twopfl_flwr.evaluation import scoring
 from twopfl_flwr.evaluation.scoring import Scored
 from twopfl_flwr.host import user_path
-from twopfl_flwr.layout import CONFIG, MODEL, RESULT, SITES
+from twopfl_flwr.layout import CONFIG, MODEL, RESULT, SITES, TRAINED_ON
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.devices import select_devices
 from twopfl_flwr.learning.model_file import Usage
@@ -155,7 +156,9 @@ class Model:
         )
 
     def _was_trained_on(self, path: Path) -> bool:
-        """As far as the run's folder tells."""
+        """As far as its folder tells."""
+        if (own := self.folder / TRAINED_ON).exists():
+            return path.resolve().is_relative_to(os.fsdecode(own.read_bytes()))
         if not (self.folder / CONFIG).exists():
             return False
         root = saved.read(self.folder / CONFIG).dataset.root
