@@ -36,8 +36,15 @@ def two_classes(rng, count, sharpness=1):
 
 
 def fitted(logits, labels, **wanted):
-    totals = {name: getattr(decision, name)(logits, labels) for name in ("losses", "margins")}
-    return decision.fit(totals, OperatingPoint(**wanted), ["well", "ill"])
+    temperature = decision.temperature(decision.losses(logits, labels))
+    margins = decision.margins(logits, labels)
+    return decision.fit(temperature, margins, OperatingPoint(**wanted), ["well", "ill"])
+
+
+def test_a_self_trained_model_is_doubted_until_labels_show_otherwise():
+    few, many = (decision.losses(*two_classes(np.random.default_rng(0), n)) for n in (10, 5000))
+    assert decision.temperature(few, is_self_trained=True) > 1.2 * decision.temperature(few)
+    assert decision.temperature(many, is_self_trained=True) == pytest.approx(1, rel=0.1)
 
 
 @pytest.mark.parametrize("sharpness", [0.5, 1, 2])

@@ -15,7 +15,7 @@ from pydantic import Field
 from twopfl_flwr.config.schema import Fraction, Frozen, OperatingPoint
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.names import canonical
-from twopfl_flwr.statistics import Declared, Floats, Statistic, Statistics
+from twopfl_flwr.statistics import Declared, Floats, Statistic
 
 if TYPE_CHECKING:
     from twopfl_flwr.data.images import Integers
@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _TEMPERATURES = 2 ** np.linspace(-2, 2, 41)
 _LARGEST_LOSS = 5  # For one image, so that a wrong label cannot rule the fit.
 _PRIOR_SPREAD = 0.3  # Of the log of the temperature, which a few labels should move only a little.
+# Self-training makes a model confident of its own errors, so it makes more than it promises. Both
+# figures were chosen on other splits of the real tasks.
+_HIDDEN_ERRORS, _SELF_TRAINED_SPREAD = 1.35, 0.2
 _MARGINS = np.linspace(-20, 20, 801)  # Between the logits of two classes: the edges of bins.
 
 
@@ -56,16 +59,21 @@ def declare(images: int, wanted: OperatingPoint) -> Declared:
     """For a site with this many validation images."""
     steps = len(_TEMPERATURES)
     return {
-        "losses": Statistic(shape=(steps,), limit=images * steps * _LARGEST_LOSS),
+        "losses": Statistic(shape=(2, steps), limit=images * steps * (_LARGEST_LOSS + 1)),
         "margins": Statistic(shape=(2, len(_MARGINS)), limit=images * bool(wanted.positive)),
     }
 
 
 def losses(logits: Floats, labels: "Integers") -> Floats:
-    """The summed cross-entropy at each of `_TEMPERATURES`."""
+    """At each of `_TEMPERATURES`: the summed cross-entropy, and the errors that it promises."""
     rows, logits = np.arange(len(labels)), np.nan_to_num(logits)
-    each = (-_log_softmax(logits / temperature)[rows, labels] for temperature in _TEMPERATURES)
-    return np.array([loss.clip(0, _LARGEST_LOSS).sum() for loss in each])
+    each = (-_log_softmax(logits / temperature) for temperature in _TEMPERATURES)
+    return np.transpose(
+        [
+            (loss[rows, labels].clip(0, _LARGEST_LOSS).sum(), -np.expm1(-loss.min(1)).sum())
+            for loss in each
+        ]
+    )
 
 
 def margins(logits: Floats, labels: "Integers") -> Floats:
@@ -76,18 +84,27 @@ def margins(logits: Floats, labels: "Integers") -> Floats:
     return counts
 
 
+def temperature(losses: Floats, expected: float = 1, is_self_trained: bool = False) -> float:
+    """From the total of `losses`. A few labels move it only a little from what is expected."""
+    (entropies, errors), spread = losses, _PRIOR_SPREAD
+    if is_self_trained and errors.all():
+        likely = _HIDDEN_ERRORS * np.interp(1, _TEMPERATURES, errors)
+        expected, spread = float(np.interp(likely, errors, _TEMPERATURES)), _SELF_TRAINED_SPREAD
+    prior = np.square(np.log(_TEMPERATURES / expected) / spread) / 2
+    return round(float(_TEMPERATURES[np.argmin(entropies + prior)]), 4)
+
+
 def fit(
-    totals: Statistics, wanted: OperatingPoint, classes: Sequence[str], expected: float = 1
+    temperature: float, margins: Floats, wanted: OperatingPoint, classes: Sequence[str]
 ) -> tuple[Decision, list[str]]:
-    """From the totals of `losses` and `margins`, near an `expected` temperature. With warnings."""
-    prior = np.square(np.log(_TEMPERATURES / expected) / _PRIOR_SPREAD) / 2
-    decision = Decision(temperature=round(_TEMPERATURES[np.argmin(totals["losses"] + prior)], 4))
+    """From the total of `margins`. Also returns any warning."""
+    decision = Decision(temperature=temperature)
     if wanted.positive is None:
         return decision, []
     positive = position(wanted.positive, classes)
     # Specificity is the sensitivity for the other class.
     kept = positive if wanted.sensitivity else 1 - positive
-    share, counts = wanted.sensitivity or wanted.specificity or 0, totals["margins"][kept]
+    share, counts = wanted.sensitivity or wanted.specificity or 0, margins[kept]
     goal = f"{share:.0%} {'sensitivity' if wanted.sensitivity else 'specificity'}"
     if not (images := round(counts.sum())):
         return decision, [f"No validation image is {classes[kept]}, so {goal} could not be set."]

@@ -56,8 +56,11 @@ def calibrate(setup: Setup, totals: Statistics) -> list[str]:
         statistics.add(validation, scoring.validation(network, [dataset.val]))
     earlier = earlier_model.about(setup.settings)
     expected = earlier.decision.temperature if earlier else 1
-    wanted = setup.settings.operating_point
-    state.decision, warnings = decision.fit(validation, wanted, state.classes, expected)
+    is_self_trained = bool(state.progress.thresholds)
+    temperature = decision.temperature(validation["losses"], expected, is_self_trained)
+    state.decision, warnings = decision.fit(
+        temperature, validation["margins"], setup.settings.operating_point, state.classes
+    )
     if "feature_counts" in totals:
         fitted = familiarity.fit(totals)
     else:

@@ -22,7 +22,9 @@ class Progress(BaseModel):
     )  # Its arrays, which are saved as tensors.
     stopping: EarlyStopping = EarlyStopping()
     thresholds: list[float] | None = None  # The last that were used.
-    losses: list[float] | None = None  # By temperature, before held-out labels were trained on.
+    losses: list[list[float]] | None = (
+        None  # By temperature, before held-out labels were trained on.
+    )
     phase_began: int = 1  # The first round of the current phase.
     last_round: RoundRecord | None = None
     few_contributors: list[int] = []  # The rounds in which masks hid little.
