@@ -4,14 +4,12 @@ Sampling would have to stay secret from the server to buy anything, and full bat
 head best (Mehta et al., 2023). The sites' half is in client/private.py.
 """
 
-import numpy as np
-
 from twopfl_flwr.messages import Plan, Round, Weights
 from twopfl_flwr.methods.base import Method
 from twopfl_flwr.methods.client import Client
 from twopfl_flwr.statistics import Statistics
 
-_RATE, _MOMENTUM = 30.0, 0.9
+_RATE = 180.0  # Without momentum, so that every round's noise weighs the same, and averages out.
 # Few labels get smaller steps, or noise alone would make the model confident.
 _LABELS_PER_NOISE = 600
 
@@ -24,9 +22,7 @@ class PrivateDescent(Method):
         total = totals["gradient"]
         noise = total.sum(0).std() / len(total) ** 0.5  # Without it, the classes' rows cancel.
         gradient = total.ravel() / max(self.federation.labelled, _LABELS_PER_NOISE * noise, 1)
-        velocity = _MOMENTUM * self.memory.get("velocity", 0) + gradient
-        self.memory["velocity"] = np.asarray(velocity)
-        weights[: len(gradient)] -= _RATE * velocity  # The head's weights come first.
+        weights[: len(gradient)] -= _RATE * gradient  # The head's weights come first.
         return weights
 
     def train(self, client: Client) -> None:
