@@ -110,5 +110,7 @@ def test_a_sites_adaptation_is_in_its_copy_alone_and_serves_predict_and_export(r
 
     model.export(tmp_path / "west.onnx", "west")
     pixels = np.stack([Image.open(folder / file) for file in own.files])[..., None]
-    (exported,) = onnxruntime.InferenceSession(tmp_path / "west.onnx").run(None, {"images": pixels})
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "west.onnx").run(
+        ["probabilities"], {"images": pixels}
+    )
     assert exported == pytest.approx(own.probabilities, abs=1e-4)

@@ -20,7 +20,7 @@ from twopfl_flwr.data import repeats
 from twopfl_flwr.data.images import Dataset, Images, Labelled
 from twopfl_flwr.engine.local_grid import LocalGrid
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.learning import feature_cache, frozen
+from twopfl_flwr.learning import feature_cache, frozen, onednn
 from twopfl_flwr.learning.backbones import Backbone
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
@@ -129,7 +129,7 @@ def test_damaged_features_are_computed_again(batches, tmp_path, monkeypatch, fil
 
 def test_computing_features_stops_with_the_job(batches, monkeypatch):
     begun = threading.Event()
-    monkeypatch.setattr(frozen, "prepare_thread", lambda _: begun.set())
+    monkeypatch.setattr(onednn, "prepare_thread", lambda _: begun.set())
     many = np.random.default_rng(0).integers(256, size=(3000, 8, 8, 1), dtype=np.uint8)
     with closing(LocalGrid(lambda *_: features(many), nodes=1, workers=1)) as grid:
         grid.push_messages([Message(RecordDict(), grid.get_node_ids()[0], "query")])

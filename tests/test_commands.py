@@ -63,7 +63,7 @@ def test_a_wheel_runs_outside_the_checkout(tmp_path):
         text=True,
     )
     assert output.startswith(str(site))
-    assert "Test accuracy" in output
+    assert "images in the test set" in output
 
 
 @pytest.fixture(scope="module")

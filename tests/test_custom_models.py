@@ -109,8 +109,8 @@ def test_a_client_whose_frozen_parameters_differ_is_sent_the_servers(run, monkey
     alike, lend = run(*words), TrainerPool.lend
 
     @contextmanager
-    def with_another_file(self):
-        with lend(self) as trainer:
+    def with_another_file(self, **options):
+        with lend(self, **options) as trainer:
             trainer.network.frozen_as_built = np.ones_like(trainer.network.frozen_as_built)
             yield trainer
 

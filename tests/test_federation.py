@@ -90,7 +90,7 @@ def test_losing_every_cache_changes_nothing(run, monkeypatch):
 
     def forgetful(*arguments):
         handlers._cached_pool.cache_clear()
-        simulation._shares.cache_clear()
+        simulation._partitions.cache_clear()
         return answer(*arguments)
 
     monkeypatch.setattr(handlers, "work", forgetful)

@@ -81,12 +81,12 @@ def test_a_removed_setting_names_the_upgrade_step(word):
     assert word.lstrip("+").partition("=")[0] in changelog
 
 
-def test_a_resumed_run_holds_out_the_images_that_it_began_with(runs, monkeypatch):
+def test_a_resumed_run_is_scored_on_the_images_that_it_had_held_out(runs, monkeypatch):
     seen = {}
 
-    def perform(task, site, client):
-        seen[site.name] = client.held_out.images.names()
-        return work.perform(task, site, client)
+    def perform(task, site, look, client):
+        seen[site.name] = site.scored(task.settings.recipe.hold_out)[0].images.names()
+        return work.perform(task, site, look, client)
 
     monkeypatch.setattr(handlers, "perform", perform)
     resume(runs / "unfinished-sites")

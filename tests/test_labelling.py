@@ -76,7 +76,7 @@ def test_a_run_reads_the_answers_and_cannot_tell_as_no_label(site):
     check = Check(site, 8, None, False)
     assert check.all_problems == []
     assert set(check.datasets[site].classes) == {"=cmd", MARKUP, "é, or not"}
-    assert len(check.datasets[site].train.only_labelled()) == 3
+    assert sum(len(part.only_labelled()) for part in check.datasets[site].splits.values()) == 3
 
 
 @pytest.mark.parametrize(

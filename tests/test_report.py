@@ -25,7 +25,7 @@ from twopfl_flwr.engine.sweep import sweep as run_sweep
 from twopfl_flwr.errors import TwopflError
 from twopfl_flwr.evaluation import intervals
 from twopfl_flwr.evaluation.decision import Decision
-from twopfl_flwr.outcomes import FORMAT, Calibration, RoundResult
+from twopfl_flwr.outcomes import FORMAT, Calibration, PrivacyResult, RoundResult
 from twopfl_flwr.report import counts, drawing, groups, model_card, one_run, sweep
 from twopfl_flwr.report.price import labels_needed
 from twopfl_flwr.report.runs import find_runs, read_run
@@ -222,7 +222,7 @@ def hidden(site):
 
 
 def test_a_private_run_shows_only_what_the_server_knows(hospitals):
-    privacy = SimpleNamespace(
+    privacy = PrivacyResult(
         secure_aggregation=True,
         epsilon=2.987,
         delta=1e-5,
@@ -249,7 +249,7 @@ def test_a_private_run_shows_only_what_the_server_knows(hospitals):
     ]
     assert not {"classes", "roc", "confusion", "calibration", "joining"} & set(parts)
     html, card = page.html().decode(), card_of(run)
-    for said in ("Privacy", "only sums", "to rounds 1, 3, so", "ε = 2.99 at δ = 1e-05"):
+    for said in ("Privacy", "secure aggregation", "in rounds 1, 3,", "ε = 2.987, at δ = 1e-05"):
         assert said in html
         assert said in card
     assert "Calibration is &lt;off&gt;." in html

@@ -55,6 +55,7 @@ def test_only_weights_and_counts_leave_a_site(federation):
         if reply.metadata.message_type == SURVEY:
             assert list(content) == ["statistics"]
             sums = {"class_counts", "class_sums", "squares_within_classes", "degrees_of_freedom"}
+            sums.add("likeness")
             assert {name.removesuffix(" at") for name in content["statistics"]} <= sums
             continue
         if reply.metadata.message_type == "query":
@@ -64,7 +65,9 @@ def test_only_weights_and_counts_leave_a_site(federation):
             assert body.pop("name") in federation.names
         else:
             assert set(content) <= {"statistics", "weights"}
-            body = {name: part for name, part in content["statistics"].items() if name != "weight"}
+            # These are sums whose size does not depend on the number of images.
+            sums = ("weight", "losses", "feature_", "reach", "roc", "by_class", "rank_spread")
+            body = {n: part for n, part in content["statistics"].items() if not n.startswith(sums)}
             assert "seconds" not in body
         assert all(leaf is None or leaf == int(leaf) for leaf in leaves(body))
         assert not any(isinstance(leaf, str) for leaf in leaves(body))
@@ -157,10 +160,11 @@ def test_an_unsound_update_counts_as_none(federation, without_south, capsys, kin
 
 
 def test_a_slow_site_costs_one_wait_and_then_rejoins(federation):
-    released = threading.Event()
+    released, reached = threading.Event(), set()
 
     def tamper(name, number, reply):
-        if name == "south" and number != 1 and len(federation.replies) > 6:
+        reached.add(number)
+        if name == "south" and 2 in reached:
             released.wait(60)
         if number == 4:
             released.set()

@@ -7,10 +7,12 @@ import shutil
 import sys
 import time
 import traceback
+from argparse import ArgumentParser
 from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 import hydra
 from filelock import FileLock
@@ -90,7 +92,9 @@ def _run_grid(parent: Path, outcome_dir: Path, grids: Grids, words: list[str]) -
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand failures to us, in place of a traceback.
     while True:
         try:
-            hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
+            # From Python 3.14, argparse rejects the help text of one of Hydra 1.3's options.
+            with patch.object(ArgumentParser, "_check_help", create=True):
+                hydra.main(str(CONF_DIR), "config", version_base="1.3")(task)()
         except Exception as error:
             newly_failed = {
                 name for name, one in _read_outcomes(outcome_dir).items() if one.error

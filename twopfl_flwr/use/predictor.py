@@ -27,7 +27,7 @@ class Predictor(nn.Module):
         """They are uint8, and shaped (n, height, width, channels)."""
         if self._table is None:
             return pixels
-        return self._table.flatten()[pixels.int() + LEVELS * torch.arange(len(self._table)).int()]
+        return self._table.flatten()[pixels.long() + LEVELS * torch.arange(len(self._table))]
 
     def margins(self, logits: Tensor) -> Tensor:
         """How far each image's logits are from giving another label."""
