@@ -1,10 +1,12 @@
 """Prints the tables of docs/results.md on federations of real images."""
 
 import sys
+from collections.abc import Iterator
 from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import recall_score
 from sklearn.pipeline import make_pipeline
@@ -12,7 +14,9 @@ from sklearn.preprocessing import StandardScaler
 
 from benchmarks import tasks
 from benchmarks.harness import percent, print_table
+from twopfl_flwr.api import Model
 from twopfl_flwr.config.compose import compose
+from twopfl_flwr.data.images import Dataset
 from twopfl_flwr.data.sources import cached_sites
 from twopfl_flwr.learning import backbone_files, devices
 from twopfl_flwr.learning.frozen import as_trained
@@ -24,30 +28,44 @@ CENTRAL = {"Pooled labels": "", "Every label": "-all-labels"}
 
 def federated(root: Path, seed: int, words: str) -> dict[str, float]:
     folder = tasks.run(arguments, root, seed, words)
-    return {site.name: site.balanced_accuracy for site in read_result(folder).sites}
+    if (result := read_result(folder)).privacy.epsilon is None:
+        return {site.name: site.balanced_accuracy for site in result.sites}
+    # The scores that sites send are noisy, so these are worked out from their test images.
+    model, scores = Model.load(folder, "cpu").network.model, {}
+    for name, data in encoded_sites(root):
+        logits = model.head(model.standardise(torch.from_numpy(data.test.images.pixels()[:, 0, 0])))
+        scores[name] = balanced_accuracy(data.test.labels, logits.argmax(1).numpy())
+    return scores
+
+
+def balanced_accuracy(labels: np.ndarray, predicted: np.ndarray) -> float:
+    return recall_score(labels, predicted, labels=np.unique(labels), average="macro")
+
+
+def encoded_sites(root: Path) -> Iterator[tuple[str, Dataset]]:
+    """Their labelled images, as the backbone's features."""
+    settings = compose(["dataset=sites", f"dataset.root='{root}'", "model=pretrained"])
+    settings = settings.but(model=settings.model.but(sha256=backbone_files.publish(settings.model)))
+    for name, data in cached_sites(settings.dataset).members.items():
+        labelled = data.with_splits({"train": data.train.only_labelled(), "test": data.test})
+        with redirect_stdout(sys.stderr):
+            _, encoded = as_trained(settings, labelled, devices.select_devices("auto")[0])
+        yield name, encoded
 
 
 def central(root: Path) -> dict[str, float]:
     """Logistic regression on the backbone's last class token and mean patch, without adaptation."""
-    settings = compose(["dataset=sites", f"dataset.root='{root}'", "model=pretrained"])
-    settings = settings.but(model=settings.model.but(sha256=backbone_files.publish(settings.model)))
-    device, train, tests = devices.select_devices("auto")[0], [], {}
+    train, tests = [], {}
 
     def last_block(part):
         return np.split(part.images.pixels()[:, 0, 0], 3, axis=1)[-1], part.labels
 
-    with redirect_stdout(sys.stderr):
-        for name, data in cached_sites(settings.dataset).members.items():
-            labelled = data.with_splits({"train": data.train.only_labelled(), "test": data.test})
-            _, encoded = as_trained(settings, labelled, device)
-            tests[name] = last_block(encoded.test)
-            train += [last_block(encoded.train)] if len(encoded.train) else []
+    for name, data in encoded_sites(root):
+        tests[name] = last_block(data.test)
+        train += [last_block(data.train)] if len(data.train) else []
     model = make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000))
     model.fit(*map(np.concatenate, zip(*train, strict=True)))
-    return {
-        name: recall_score(y, model.predict(x), labels=np.unique(y), average="macro")
-        for name, (x, y) in tests.items()
-    }
+    return {name: balanced_accuracy(y, model.predict(x)) for name, (x, y) in tests.items()}
 
 
 def measure(task: str, column: str) -> dict[str, list[float]]:
