@@ -13,7 +13,7 @@ from twopfl_flwr.learning.models import Classifier
 from twopfl_flwr.learning.network import Network, to_tensor
 from twopfl_flwr.use.predictor import Predictor
 
-_NEAR_TIE = 0.2  # In logits. bfloat16 moves the gap between two classes by less.
+_NEAR_TIE = 0.3  # In logits. bfloat16 moves the gap between two classes by about 0.05.
 
 
 class Inference:
