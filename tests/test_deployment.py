@@ -295,7 +295,7 @@ def test_the_loopback_port_serves_only_who_can_read_the_secret(here, monkeypatch
     server = f"127.0.0.1:{port.read_text()}"
     with (
         closing(ControlClient(server, authority.read_bytes(), b"guess")) as control,
-        pytest.raises(Exception, match=r"(?i)401|authenticat"),
+        pytest.raises(httpx.HTTPStatusError, match="401"),
     ):
         control.start_run(b"", {}, None)
     taken = httpx.post(

@@ -96,3 +96,11 @@ def test_no_text_leaves_and_nothing_that_cannot_be_recorded(server):
     log.unlink()
     log.mkdir()
     assert server.ask().code == Failure.DATA
+
+
+def test_a_reply_lives_as_long_as_its_message(server):
+    message = server.site.task(SETTINGS, run=RUN).message
+    message.metadata.ttl = week = 7 * 24 * 3600
+    server.inbox.append(message)
+    server.executor.step()
+    assert server.replies.pop().metadata.ttl == week

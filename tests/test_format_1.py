@@ -18,6 +18,7 @@ from twopfl_flwr.config.compose import compose, repeat
 from twopfl_flwr.console import show_log
 from twopfl_flwr.engine.launch import launch
 from twopfl_flwr.errors import TwopflError
+from twopfl_flwr.learning import earlier_model
 from twopfl_flwr.report.write import write_report
 
 STORED = Path(__file__).with_name("format_1")
@@ -100,3 +101,11 @@ def test_a_finished_run_keeps_its_result_and_regains_its_model(runs):
     assert resume(job.folder).result == result
     torch.testing.assert_close(safetensors.torch.load(job.model), weights, rtol=0, atol=0)
     assert Model.load(job.folder).scales.per_image
+
+
+def test_a_model_is_not_scored_on_labels_that_it_trained_on(runs):
+    earlier = runs / "unfinished-sites"
+    shutil.copy(runs / "finished/model.safetensors", earlier)  # It does not record its split.
+    settings = compose(["dataset=sites", "recipe.hold_out=0.3"]).but(init=str(earlier))
+    with pytest.raises(TwopflError, match=r"Set recipe\.hold_out=0\.1"):
+        earlier_model.check(settings, earlier_model.about(settings), has_validation=False)

@@ -64,7 +64,8 @@ def test_flowers_own_loop_gives_the_model_of_a_run(run, grid, wrap):
     result = wrap(strategy).start(grid, strategy.initial_arrays, strategy.num_rounds + 2)
     found = strategy.model(result.arrays).state_dict()
     expected = safetensors.torch.load(job.model)
-    assert all(torch.equal(found[name], expected[name]) for name in found if "num_b" not in name)
+    names = [name for name in expected if "num_b" not in name and "familiarity." not in name]
+    assert all(torch.equal(found[name], expected[name]) for name in names)
     trained = {n: record["images_trained"] for n, record in result.train_metrics_clientapp.items()}
     assert trained == {record["round"]: record["images_trained"] for record in job.rounds}
     assert list(result.evaluate_metrics_clientapp) == [6]

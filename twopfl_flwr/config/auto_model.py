@@ -4,7 +4,6 @@ from collections.abc import Set
 
 from twopfl_flwr.config.schema import Model, Settings
 from twopfl_flwr.errors import TwopflError
-from twopfl_flwr.host import user_path
 
 TINY = 64  # A backbone has little to work with in images up to this side, and is far slower.
 BACKBONE_SIZE = 168  # At most, by default. Time grows faster than the pixels do.
@@ -55,9 +54,9 @@ def _own_side(settings: Settings) -> int | None:
 
 def _as_earlier(settings: Settings, customised: Set[str]) -> Settings:
     """The model of `init`, for images of its shape. More of its blocks may now be tuned."""
-    from twopfl_flwr.learning import model_file
+    from twopfl_flwr.learning import earlier_model
 
-    about = model_file.read_about(model_file.locate(user_path(str(settings.init))))
+    about = earlier_model.about(settings)
     earlier, given, dataset = about.model, settings.model, settings.dataset
     if earlier.name == "pretrained":
         # Blocks that were tuned must stay so, as the others are read from the backbone.

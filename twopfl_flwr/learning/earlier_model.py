@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+from twopfl_flwr.config import saved
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.errors import TwopflError, listing
 from twopfl_flwr.host import user_path
+from twopfl_flwr.layout import CONFIG
 from twopfl_flwr.learning import model_file
 from twopfl_flwr.learning.models import ModelSpec
 from twopfl_flwr.learning.network import Network
@@ -18,31 +20,33 @@ from twopfl_flwr.names import canonical
 log = logging.getLogger(__name__)
 
 
-def about(settings: Settings) -> model_file.About | None:
-    if not settings.init:
-        return None
-    return model_file.read_about(model_file.locate(user_path(settings.init)))
+def path_of(settings: Settings) -> Path:
+    return model_file.locate(user_path(str(settings.init)))
 
 
-def check(settings: Settings, has_validation: bool) -> None:
+def about(settings: Settings) -> model_file.About:
+    return model_file.read_about(path_of(settings))
+
+
+def check(settings: Settings, earlier: model_file.About, has_validation: bool) -> None:
     """Refuses to score it, or to set an operating point, on images that it has trained on."""
-    if not (earlier := about(settings)):
-        return
     if settings.operating_point.positive and not has_validation:
         raise TwopflError(
             f"{settings.init} has trained on the held-out labels, so they cannot set an operating "
             "point. Add a val folder, or leave out init."
         )
-    split = model_file.split_of(settings)
-    if split is None or earlier.split in (None, split):
+    split, before = model_file.split_of(settings), earlier.split
+    if earlier.format == 1 and (config := path_of(settings).with_name(CONFIG)).exists():
+        before = model_file.split_of(saved.read(config))
+    if split is None or before in (None, split):
         return
-    if earlier.split == "private":
+    if before == "private":
         raise TwopflError(
             f"{settings.init} was split for differential privacy, so its sites would be scored on "
             "images that it trained on. Leave out init, or score it with `twopfl evaluate`."
         )
     raise TwopflError(
-        f"Set recipe.hold_out={earlier.split}, to score on what {settings.init} did not train on."
+        f"Set recipe.hold_out={before}, to score on what {settings.init} did not train on."
     )
 
 

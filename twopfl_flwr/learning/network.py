@@ -266,7 +266,7 @@ def initial_weights(spec: ModelSpec, seed: int) -> Weights:
 
 
 def halved(weights: Weights) -> NDArray[Any]:
-    """In float16, unless they are too large for it. NumPy converts ten times more slowly."""
+    """In float16, unless they are too large for it."""
     half = torch.from_numpy(weights).half()
     return half.numpy() if half.isfinite().all() else weights
 

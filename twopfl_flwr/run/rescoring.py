@@ -4,9 +4,8 @@ from pathlib import Path
 
 from twopfl_flwr.config import saved
 from twopfl_flwr.errors import TwopflError, listing
-from twopfl_flwr.host import user_path
 from twopfl_flwr.layout import CHECKPOINT, CONFIG
-from twopfl_flwr.learning import model_file
+from twopfl_flwr.learning import earlier_model, model_file
 from twopfl_flwr.messages import FAMILIARITY
 from twopfl_flwr.names import canonical
 from twopfl_flwr.outcomes import RunResult
@@ -18,7 +17,7 @@ from twopfl_flwr.strategy.setup import Setup
 
 
 def rescore(setup: Setup, folder: RunFolder, started: float) -> RunResult:
-    state, path = setup.state, model_file.locate(user_path(str(setup.settings.init)))
+    state, path = setup.state, earlier_model.path_of(setup.settings)
     about, tensors = model_file.read_tensors(path)
     if set(map(canonical, about.classes)) != set(map(canonical, state.classes)):
         raise TwopflError(

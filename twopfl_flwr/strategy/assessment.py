@@ -8,7 +8,6 @@ from twopfl_flwr import statistics
 from twopfl_flwr.adaptation.site import declare_likeness
 from twopfl_flwr.config.schema import Settings
 from twopfl_flwr.evaluation import decision, familiarity, scoring
-from twopfl_flwr.learning import earlier_model
 from twopfl_flwr.messages import ASSESS, FAMILIARITY, Assessment, Profile, Weights, to_record
 from twopfl_flwr.statistics import Declared, Statistic, Statistics
 from twopfl_flwr.strategy.exchange import Exchange
@@ -54,9 +53,7 @@ def calibrate(setup: Setup, totals: Statistics) -> list[str]:
     validation["losses"] += np.array(state.progress.losses or 0)
     if dataset.val:
         statistics.add(validation, scoring.validation(network, [dataset.val]))
-    earlier = earlier_model.about(setup.settings)
-    expected = earlier.decision.temperature if earlier else 1
-    is_self_trained = bool(state.progress.thresholds)
+    expected, is_self_trained = state.expected_temperature, bool(state.progress.thresholds)
     temperature = decision.temperature(validation["losses"], expected, is_self_trained)
     state.decision, warnings = decision.fit(
         temperature, validation["margins"], setup.settings.operating_point, state.classes

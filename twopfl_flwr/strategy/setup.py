@@ -24,8 +24,7 @@ from twopfl_flwr.data.sites import read_server
 from twopfl_flwr.data.sources import server_data
 from twopfl_flwr.errors import DataChanged, DataProblems, TwopflError, listing
 from twopfl_flwr.evaluation import decision, likeness
-from twopfl_flwr.host import user_path
-from twopfl_flwr.learning import backbone_files, devices, earlier_model, model_file
+from twopfl_flwr.learning import backbone_files, devices, earlier_model
 from twopfl_flwr.learning.frozen import as_trained
 from twopfl_flwr.learning.network import Network, initial_weights
 from twopfl_flwr.messages import (
@@ -114,9 +113,6 @@ class Setup:
         if self.settings.is_private:
             log.info("%s", TURNED_OFF)
         clients = self.clients.known.values()
-        if not self._resumed:
-            validates = bool(self.dataset.val) or any(client.validated_on for client in clients)
-            earlier_model.check(self.settings, validates)
         if self._device.type == "cuda" and all(client.device == "cpu" for client in clients):
             log.warning(
                 "This machine has a GPU, but Flower gave it to no client. "
@@ -129,6 +125,11 @@ class Setup:
         if self.dataset.test is None and self.settings.trains:
             log.info("No test set: accuracy is measured on images that sites keep out of training")
         self._adopt(self._resumed or self._first_state(name or new_name(self.settings)))
+        if self.settings.init and not self._resumed:
+            earlier = earlier_model.about(self.settings)
+            validates = bool(self.dataset.val) or any(client.validated_on for client in clients)
+            earlier_model.check(self.settings, earlier, validates)
+            self.state.expected_temperature = earlier.decision.temperature
         if self._deployed and self.dataset.scale:
             self.dataset = _load(self.settings)  # On the scale that the sites have now agreed.
 
@@ -153,7 +154,7 @@ class Setup:
         if surveys:
             self._describe_labels()
         if settings.init:
-            path = model_file.locate(user_path(settings.init))
+            path = earlier_model.path_of(settings)
             earlier_model.load_into(self.network, self.state.classes, path)
 
     def _survey_features(self) -> None:

@@ -50,6 +50,7 @@ class RunState(BaseModel):
     common_scale: Scale | None = None
     backbone: str | None = None  # The hash of a frozen backbone's weights.
     reference: dict[str, Any] = Field(default={}, exclude=True)  # It is saved as tensors.
+    expected_temperature: float = 1  # That of the model of `init`, which may be gone by the end.
     decision: Decision = Decision()  # Of the final model.
     # The sums over the sites, where each hides its own. One that joins late is not in them.
     counts: Federation | None = None

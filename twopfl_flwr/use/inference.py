@@ -47,7 +47,7 @@ class Inference:
         device, classes = self._network.device, self._network.spec.classes
 
         def compute(batch: Integers) -> Tensor:
-            return torch.cat(model.eval().logits_and_features(to_tensor(images[batch], device)), 1)
+            return torch.cat(model.logits_and_features(to_tensor(images[batch], device)), 1)
 
         step = self._network.inference_batch
         rows = torch.cat(list(onednn.in_batches(compute, np.arange(len(images)), step, device)))
